@@ -1,0 +1,36 @@
+"""XYZFlow: few-step, patch-by-patch image generation."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+    from .models.model import Model
+
+__all__ = ["load"]
+
+# Prefect, MLflow and the hub read these when they are imported. The user's own values win.
+_NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_ENABLE_AI_GATEWAY": "false",
+    "MLFLOW_DISABLE_AGENT_HINT": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_UPDATE_CHECK": "1",
+}
+for _name, _value in _NO_TELEMETRY.items():
+    os.environ.setdefault(_name, _value)
+
+
+def load(path: str | os.PathLike[str], device: str | torch.device = "cpu", dtype: torch.dtype | None = None) -> Model:
+    """Open a student or a patch-wise teacher. `dtype` is that of the network's weights, float32 unless given."""
+    from .models.model import Model
+
+    return Model.load(path).to(device, dtype)

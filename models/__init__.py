@@ -1,0 +1,1 @@
+"""The mathematics. Sampling and the losses need only torch, numpy and safetensors."""

@@ -1,0 +1,1 @@
+"""Teachers turn noise and labels into trajectories."""

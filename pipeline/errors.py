@@ -1,0 +1,10 @@
+from ..models.errors import ModelError
+from ..storage.errors import StorageError
+
+
+class PipelineError(Exception):
+    """A config, an input or a stage went wrong. The message names the cause and the way out."""
+
+
+USER_ERRORS = (PipelineError, ModelError, StorageError)
+"""Shown to users as their message alone, without a traceback."""

@@ -1,0 +1,1 @@
+"""Bytes that last, on a local disk or any fsspec URL."""
