@@ -1,2 +1,10 @@
 class StorageError(Exception):
     """Stored work cannot be read or written. The message names the cause and the way out."""
+
+
+class MissingError(StorageError):
+    """The file asked for does not exist."""
+
+
+class DamageError(StorageError):
+    """Stored bytes are not the ones that were written. `xyzflow verify --repair` removes them."""

@@ -1,0 +1,216 @@
+"""A stage's output, in a folder named by the settings that determine it."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from .documents import KEY_LENGTH, content_hash, damaged
+from .errors import DamageError, StorageError
+from .folder import Folder
+from .leases import LEASES, Lease, in_turn
+from .manifest import MANIFEST, Manifest
+from .shards import STORE, Shards, is_store
+
+__all__ = ["Artifact", "Manifest", "Status", "Workdir"]
+
+log = logging.getLogger(__name__)
+
+CHECKPOINTS = "checkpoints"
+WORK = "work"  # the lease of whoever is making the artifact
+_WORKDIR = "{workdir}"  # stands for the work directory in a recorded error
+
+State = Literal["complete", "partial", "running", "failed"]
+
+
+@dataclass(frozen=True)
+class Status:
+    stage: str
+    state: State
+    path: str
+    done: int
+    total: int
+    error: str | None = None
+
+
+class Workdir:
+    def __init__(self, location: str | os.PathLike[str] | Folder) -> None:
+        self.folder = Folder(location)
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
+    def artifact(self, stage: str, settings: dict[str, Any]) -> Artifact:
+        return Artifact(self.folder, stage, content_hash(settings)[:KEY_LENGTH], json.loads(json.dumps(settings)))
+
+    def artifacts(self, stage: str | None = None) -> list[Artifact]:
+        """Oldest first. One whose manifest is damaged comes last, without settings, and its status says so."""
+        stages = [stage] if stage else [name for name, size in self.folder.entries().items() if size is None]
+        found = []
+        for name in stages:
+            for key in filter(re.compile(f"[0-9a-f]{{{KEY_LENGTH}}}").fullmatch, (self.folder / name).list()):
+                try:
+                    if manifest := Manifest.read(self.folder / name / key):
+                        found.append(((0, manifest.created), Artifact(self.folder, name, key, manifest.settings)))
+                except DamageError:
+                    found.append(((1, ""), Artifact(self.folder, name, key, {})))
+        return [artifact for _, artifact in sorted(found, key=lambda pair: pair[0])]
+
+
+class Artifact:
+    def __init__(self, workdir: Folder, stage: str, key: str, settings: dict[str, Any]) -> None:
+        self.stage, self.key, self.settings = stage, key, settings
+        self.folder = workdir / stage / key
+        self._workdir = str(workdir)
+        self._work: tuple[Lease, int] | None = None  # inside `working`: its lease, and the total asked for
+
+    def __repr__(self) -> str:
+        return f"Artifact({str(self.folder)!r})"
+
+    def manifest(self) -> Manifest | None:
+        return Manifest.read(self.folder)
+
+    @property
+    def complete(self) -> bool:
+        manifest = self.manifest()
+        return manifest is not None and manifest.complete
+
+    def status(self) -> Status:
+        running = bool(Lease(self.folder, WORK).holders())  # asked first: a worker finishes before it lets go
+        status = Status(self.stage, "running" if running else "partial", str(self.folder), 0, 0)
+        try:
+            manifest = self.manifest() or Manifest(self.stage, self.settings)
+            status = replace(status, done=manifest.done, total=manifest.total)
+            if shards := self._shards(manifest):
+                status = replace(status, done=shards.done(manifest.total))
+                if manifest.complete and status.done < manifest.total and not running:
+                    shards.require(manifest.total)
+        except DamageError as error:
+            return replace(status, state="failed", error=str(error))
+        if manifest.complete and status.done >= manifest.total:
+            return replace(status, state="complete")
+        if manifest.error and not running:
+            return replace(status, state="failed", error=manifest.error.replace(_WORKDIR, self._workdir))
+        return status
+
+    @contextmanager
+    def working(self, total: int, shared: bool = False) -> Iterator[Artifact]:
+        """Hold the artifact while making it: alone, or with other `shared` workers who `claim` their pieces."""
+        lease = Lease(self.folder, WORK, shared)
+        if holder := lease.acquire():
+            raise StorageError(f"{self.folder} is held by {holder}. Wait for it to finish, or stop it.")
+        outer, self._work = self._work, (lease, total)
+        try:
+            self.folder.sweep()
+            with self._editing() as manifest:
+                manifest.complete &= total <= manifest.total
+                manifest.total, manifest.error = max(total, manifest.total), None
+            try:
+                yield self
+            except Exception as error:
+                self._fail(error)
+                raise
+        finally:
+            self._work = outer
+            lease.release()
+
+    @contextmanager
+    def claim(self, name: str | int) -> Iterator[bool]:
+        """Whether this piece is ours to make. Never waits. Its last holder may just have finished it, so look again."""
+        lease = Lease(self.folder, f"piece-{name}")
+        mine = lease.acquire() is None
+        try:
+            yield mine
+        finally:
+            if mine:
+                lease.release()
+
+    def update(self, done: int | None = None, **info: Any) -> None:
+        with self._editing() as manifest:
+            manifest.done = manifest.done if done is None else done
+            manifest.info |= info
+
+    def finish(self, files: Path | None = None, digest: str | None = None, **info: Any) -> None:
+        """Take in a local directory's files, record their checksums, and mark the artifact complete."""
+        recorded = {}
+        if files is not None:
+            source, own = Folder(files), (MANIFEST, LEASES, CHECKPOINTS)
+            recorded = {name: source.fingerprint(name) for name in source.files(own)}
+            with self._editing() as manifest:  # a kill among the uploads must not leave a complete mixture
+                if manifest.files != recorded:
+                    manifest.complete, manifest.files = False, {}
+            self.folder.upload(files, own)
+        with self._editing() as manifest:
+            manifest.info |= info
+            manifest.files = recorded or manifest.files
+            reached = self._reached(manifest)
+            if reached is not None:
+                manifest.complete, manifest.error, manifest.done, manifest.total = True, None, reached, reached
+                manifest.digest = digest or content_hash(manifest.files or [self.key, reached])
+
+    def check(self) -> None:
+        """Refuse a recorded file that has changed, or a finished store that lacks a shard."""
+        manifest = self.manifest()
+        if manifest is None:
+            raise StorageError(f"{self.folder} does not exist. Run the {self.stage} stage first.")
+        for name, expected in manifest.files.items():
+            if problem := self.folder.problem(name, expected):
+                raise damaged(self.folder, name, problem)
+        if manifest.complete and (shards := self._shards(manifest)):
+            shards.require(manifest.total)
+
+    def differences(self, other: Artifact) -> list[str]:
+        """Each setting that differs, as "name: its value here -> its value in `other`"."""
+        ours, theirs = dict(_flat(self.settings)), dict(_flat(other.settings))
+        pairs = {name: (ours.get(name, "unset"), theirs.get(name, "unset")) for name in sorted(ours | theirs)}
+        return [f"{name}: {here} -> {there}" for name, (here, there) in pairs.items() if here != there]
+
+    def _shards(self, manifest: Manifest) -> Shards | None:
+        # Only in a complete artifact is a lost description damage. Otherwise the next run writes it again.
+        present = is_store(self.folder) if manifest.complete else self.folder.exists(STORE)
+        return Shards.open(self.folder) if present else None
+
+    def _reached(self, manifest: Manifest) -> int | None:
+        """The total that is really there. None while other workers are still heading for a higher one."""
+        lease, asked = self._work or (Lease(self.folder, WORK), manifest.total)
+        shards = self._shards(manifest)
+        if shards is None:
+            return manifest.total if manifest.complete else asked
+        if not shards.missing(manifest.total):
+            return manifest.total
+        if lease.holders():
+            return None
+        shards.require(asked)
+        return asked
+
+    @contextmanager
+    def _editing(self) -> Iterator[Manifest]:
+        if self._work:
+            self._work[0].confirm()
+        with in_turn(self.folder, "manifest"):
+            manifest = self.manifest() or Manifest(self.stage, self.settings)
+            yield manifest
+            manifest.write(self.folder)
+
+    def _fail(self, error: Exception) -> None:
+        try:
+            with self._editing() as manifest:
+                if not manifest.complete:
+                    manifest.error = (str(error) or type(error).__name__).replace(self._workdir, _WORKDIR)
+        except StorageError as second:  # a full disk, say: the first error is the one to report
+            log.warning("The failure could not be recorded. %s", second)
+
+
+def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in settings.items():
+        if isinstance(value, dict) and value:
+            yield from _flat(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value if isinstance(value, str) else json.dumps(value, sort_keys=True)

@@ -1,0 +1,148 @@
+"""Training state. A checkpoint is safetensors files, and exists only once `checkpoint.json` vouches for them."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+import secrets
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .documents import read_document, write_document
+from .errors import DamageError, StorageError
+from .folder import Folder, fingerprint
+from .leases import in_turn
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+METADATA = "checkpoint.json"
+PART_BYTES = 128 * 2**20  # tensors pass through host memory a part at a time
+
+
+class Checkpoint(NamedTuple):
+    step: int
+    tensors: dict[str, Tensor]
+    meta: dict[str, Any]
+
+
+class Checkpoints:
+    def __init__(self, folder: Folder, keep: int = 2) -> None:
+        if keep < 1:
+            raise StorageError(f"At least one checkpoint must be kept, not {keep}.")
+        self.folder, self.keep = folder, keep
+        self._damaged: set[int] = set()
+
+    def at(self, step: int) -> Folder:
+        return self.folder / f"step-{step:09d}"
+
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, in rising order."""
+        return [step for step in self._begun() if self.at(step).exists(METADATA)]
+
+    def save(self, step: int, tensors: dict[str, Tensor], meta: dict[str, Any]) -> None:
+        """Write a checkpoint, and then prune those before it down to `keep` in all."""
+        from safetensors.torch import save
+
+        json.dumps(meta)  # fail before the long write
+        target, token, files = self.at(step), secrets.token_hex(4), {}
+        with in_turn(self.folder, "save"):
+            for unfinished in set(self._begun()) - set(self.steps()):
+                self.at(unfinished).remove()
+            try:
+                # New names, so that an earlier checkpoint of this same step stays whole until it is replaced.
+                for number, part in enumerate(_parts(tensors)):
+                    name, data = f"{number:04d}-{token}.safetensors", save(part)
+                    target.write(name, data)
+                    files[name] = fingerprint(data)
+                    del part, data
+            except StorageError:
+                if target.is_local:  # give a full disk its space back
+                    for name in files:
+                        target.remove(name)
+                raise
+            write_document(target, METADATA, {"step": step, "files": files, "meta": meta})
+            for name in set(target.list()) - {METADATA, *files}:
+                target.remove(name)
+            target.sweep()
+            self._damaged.discard(step)
+            sound = [other for other in self.steps() if other <= step and other not in self._damaged]
+            for old in [*self._damaged, *sound[: -self.keep]]:
+                self.remove(old)
+            self._damaged.clear()
+
+    def latest(self, at_most: int | None = None) -> Checkpoint | None:
+        """The newest sound checkpoint. Its tensors are on the CPU, and mapped from the files when those are local."""
+        steps = [step for step in self.steps() if at_most is None or step <= at_most]
+        while steps:
+            step = steps.pop()
+            try:
+                return self._load(step)
+            except DamageError as error:
+                self._damaged.add(step)
+                instead = f"Falling back to step {steps[-1]}" if steps else "There is none before it"
+                log.warning("The checkpoint of step %d is damaged: %s. %s.", step, error, instead)
+        return None
+
+    def problem(self, step: int) -> str | None:
+        """What is wrong with a checkpoint, if anything."""
+        try:
+            for name, expected in self._metadata(step)["files"].items():
+                self._check(step, name, expected)
+        except DamageError as error:
+            return str(error)
+        return None
+
+    def remove(self, step: int) -> None:
+        self.at(step).remove(METADATA)  # first, so that a kill leaves leftovers rather than damage
+        self.at(step).remove()
+
+    def _begun(self) -> list[int]:
+        return sorted(int(match[1]) for name in self.folder.list() if (match := re.fullmatch(r"step-(\d+)", name)))
+
+    def _metadata(self, step: int) -> dict[str, Any]:
+        try:
+            metadata = read_document(self.at(step), METADATA)
+        except DamageError:
+            metadata = None
+        if metadata is None or metadata["step"] != step:
+            raise DamageError(f"{METADATA} is unreadable")
+        return metadata
+
+    def _check(self, step: int, name: str, expected: dict[str, Any]) -> None:
+        if problem := self.at(step).problem(name, expected):
+            raise DamageError(f"{name} {problem}")
+
+    def _load(self, step: int) -> Checkpoint:
+        from safetensors.torch import load, load_file
+
+        source, metadata, tensors = self.at(step), self._metadata(step), {}
+        for name, expected in metadata["files"].items():
+            if source.is_local:
+                self._check(step, name, expected)
+                tensors |= load_file(source.path / name)
+            else:
+                (data,) = source.read_ranges([(name, 0, expected["bytes"] + 1)])
+                if fingerprint(data) != expected:
+                    raise DamageError(f"{name} is missing or fails its checksum")
+                tensors |= load(data)
+        return Checkpoint(step, tensors, metadata["meta"])
+
+
+def _parts(tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    part: dict[str, Tensor] = {}
+    storages, size = set[int](), 0
+    for name, tensor in tensors.items():
+        if part and size + tensor.nbytes > PART_BYTES:
+            yield part
+            part, storages, size = {}, set(), 0
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        part[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses tied tensors
+        storages.add(storage)
+        size += tensor.nbytes
+    if part:
+        yield part

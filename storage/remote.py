@@ -1,0 +1,179 @@
+"""Files behind an fsspec URL. Every call outlasts an outage of some minutes."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import os
+import re
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from .disk import TEMPORARY, explained
+from .errors import MissingError, StorageError
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+PATIENCE = "XYZFLOW_STORAGE_PATIENCE"
+CREDENTIALS = "For S3, set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and, for your own server, AWS_ENDPOINT_URL."
+
+_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss"}  # no folders, and an object appears whole
+_FIRST_CONTACT = 15.0  # seconds: a server that has never answered is more likely mistyped than down
+_answered: set[str] = set()
+
+
+def _patience() -> float:
+    try:
+        return float(os.environ.get(PATIENCE, 600))
+    except ValueError:
+        raise StorageError(f"{PATIENCE} must be a number of seconds, such as 600.") from None
+
+
+def _describe(error: Exception) -> str:
+    """A library's message may quote the endpoint, whose URL may hold a password or a signature."""
+    return re.sub(r"(?<=://)[^/\s]*@|\?\S*=\S*", "", str(error) or type(error).__name__).rstrip(".")
+
+
+def _is_denial(error: Exception) -> bool:
+    return isinstance(error, PermissionError) or "Credential" in type(error).__name__
+
+
+def _is_lasting(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in (errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EISDIR, errno.ENOTDIR)
+    return isinstance(error, ValueError | TypeError | NotImplementedError) or "Validation" in type(error).__name__
+
+
+class Remote:
+    """What a Folder needs of a file system, by URL. `Disk` is its twin."""
+
+    def __init__(self, protocol: str) -> None:
+        self.protocol = protocol
+
+    def _open(self, url: str) -> tuple[Any, str]:
+        import fsspec
+
+        try:
+            return fsspec.url_to_fs(url, use_listings_cache=False)  # other workers change what a listing holds
+        except ImportError as error:
+            advice = "Install it with: pip install 'xyzflow[s3]'" if self.protocol == "s3" else _describe(error)
+            raise StorageError(f"{url} needs a driver that is not installed. {advice}") from None
+        except ValueError as error:
+            raise StorageError(f"Cannot open {url}: {_describe(error)}. Give a folder or an fsspec URL.") from None
+
+    def _call(self, action: str, url: str, operation: Callable[[Any, str], T]) -> T:
+        started, pause = time.monotonic(), 0.25
+        while True:
+            try:
+                result = operation(*self._open(url))
+            except StorageError:
+                raise
+            except FileNotFoundError as error:
+                _answered.add(self.protocol)
+                if action == "write":
+                    raise StorageError(f"Cannot write {url}: {_describe(error)}. Create the bucket first.") from None
+                raise MissingError(f"Cannot {action} {url}: it does not exist.") from None
+            except Exception as error:  # each driver has its own kinds of network error
+                failure = f"Cannot {action} {url}: {_describe(error)}."
+                if _is_denial(error):
+                    raise StorageError(f"{failure} Check the credentials. {CREDENTIALS}") from None
+                if _is_lasting(error):
+                    raise StorageError(failure) from None
+                waited = time.monotonic() - started
+                if waited >= (_patience() if self.protocol in _answered else min(_patience(), _FIRST_CONTACT)):
+                    raise StorageError(
+                        f"{failure} Gave up after {waited:.0f} s. Check the store's address and that it is up, "
+                        "then run the same command again: finished work is kept."
+                    ) from None
+                log.warning("%s Trying again in %.2g s.", failure, pause)
+                time.sleep(pause)
+                pause = min(2 * pause, 15.0)
+            else:
+                _answered.add(self.protocol)
+                return result
+
+    def exists(self, url: str) -> bool:
+        try:
+            self._call("read", url, lambda fs, path: fs.info(path))  # fs.exists says False in an outage
+        except MissingError:
+            return False
+        return True
+
+    def read(self, url: str) -> bytes:
+        # With a start, the object comes in one request, and so from one version of it.
+        return self._call("read", url, lambda fs, path: self._ranges(fs, [path], [0], [None], strict=True)[0])
+
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
+        if not ranges:
+            return []
+        urls, starts, ends = zip(*((url, start, start + length) for url, start, length in ranges), strict=True)
+
+        def read(fs: Any, path: str) -> list[bytes]:
+            return self._ranges(fs, [fs._strip_protocol(url) for url in urls], list(starts), list(ends), strict=False)
+
+        return self._call("read", urls[0], read)
+
+    @staticmethod
+    def _ranges(fs: Any, paths: list[str], starts: list[int], ends: list[int | None], strict: bool) -> list[bytes]:
+        pieces = fs.cat_ranges(paths, starts, ends, on_error="return")
+        for piece in pieces:
+            past_the_end = isinstance(piece, OSError) and piece.errno == errno.EINVAL
+            forgiven = past_the_end or (isinstance(piece, FileNotFoundError) and not strict)
+            if isinstance(piece, BaseException) and not forgiven:
+                raise piece
+        return [b"" if isinstance(piece, BaseException) else piece for piece in pieces]
+
+    def _publish(self, url: str, send: Callable[[Any, str], object]) -> None:
+        def publish(fs: Any, path: str) -> None:
+            if self.protocol in _OBJECT_STORES:
+                send(fs, path)
+                return
+            parent = path.rpartition("/")[0]
+            temporary = f"{parent}/{TEMPORARY}{secrets.token_hex(8)}"
+            fs.makedirs(parent, exist_ok=True)
+            send(fs, temporary)
+            fs.mv(temporary, path)
+
+        self._call("write", url, publish)
+
+    def write(self, url: str, data: bytes) -> None:
+        self._publish(url, lambda fs, path: fs.pipe_file(path, data))
+
+    def put(self, source: Path, url: str) -> None:
+        self._publish(url, lambda fs, path: fs.put_file(str(source), path))
+
+    def get(self, url: str, target: Path) -> None:
+        with explained("write", target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+        self._call("download", url, lambda fs, path: fs.get_file(path, str(target)))
+
+    def entries(self, url: str) -> dict[str, int | None]:
+        def entries(fs: Any, path: str) -> dict[str, int | None]:
+            return {
+                entry["name"].rstrip("/").rpartition("/")[2]: None if entry["type"] == "directory" else entry["size"]
+                for entry in fs.ls(path, detail=True)
+                if entry["name"].strip("/") != path.strip("/")  # a file, or a folder's marker, lists itself
+            }
+
+        try:
+            return self._call("list", url, entries)
+        except MissingError:
+            return {}
+
+    def remove(self, url: str) -> None:
+        def remove(fs: Any, path: str) -> None:
+            # File by file: fs.rm would read a * or [ in the path as a pattern.
+            for file in fs.find(path):
+                with suppress(FileNotFoundError):
+                    fs.rm_file(file)
+            if self.protocol not in _OBJECT_STORES:
+                for directory in sorted(fs.find(path, withdirs=True), reverse=True):
+                    fs.rmdir(directory)
+
+        with suppress(MissingError):
+            self._call("remove", url, remove)

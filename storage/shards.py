@@ -1,0 +1,169 @@
+"""The ledger that both stores share: which shards exist, what each covers, and its files' checksums.
+
+Shard i covers the items from i × shard_size on. It counts once a record `records/SHARD-ITEMS-BYTES.json` exists and its
+files add up to BYTES. So writers never share a file, and a few listings tell what is done without opening anything.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from .documents import damaged, parse_document, read_document, write_document
+from .errors import DamageError, StorageError
+from .folder import Folder, fingerprint
+from .leases import in_turn
+
+STORE = "store.json"
+RECORDS = "records"
+
+
+class Record(NamedTuple):
+    shard: int
+    items: int
+    bytes: int
+
+    @property
+    def name(self) -> str:
+        return f"{RECORDS}/{self.shard:06d}-{self.items}-{self.bytes}.json"
+
+
+class Shards:
+    def __init__(self, folder: Folder, description: dict[str, Any]) -> None:
+        self.folder = folder
+        self.kind: str = description["kind"]
+        self.layout: dict[str, Any] = description["layout"]
+        self.count: int = description["count"]
+        self.directories: list[str] = description["directories"]
+        self.metadata: dict[str, Any] = description["metadata"] or {}
+        self.size: int = self.layout["shard_size"]
+
+    @classmethod
+    def create(
+        cls,
+        folder: Folder,
+        kind: str,
+        layout: dict[str, Any],
+        count: int,
+        directories: list[str],
+        metadata: Callable[[int], dict[str, bytes]] = lambda count: {},
+    ) -> Shards:
+        """Make the store, or grow it to `count`. `metadata` gives the files that other readers need, for a count."""
+        if count < 0 or layout["shard_size"] < 1:
+            raise StorageError(f"A store cannot hold {count} items in shards of {layout['shard_size']}.")
+        with in_turn(folder, "store"):
+            if found := read_document(folder, STORE):
+                if (found["kind"], found["layout"]) != (kind, layout):
+                    raise StorageError(
+                        f"{folder} holds {found['kind']} laid out as {found['layout']}, not {kind} as {layout}. "
+                        "Use another folder."
+                    )
+                whole = found["metadata"] is not None and all(map(folder.exists, found["metadata"]))
+                if whole and count <= found["count"]:
+                    return cls(folder, found)
+                count = max(count, found["count"])
+            description = {"kind": kind, "layout": layout, "count": count, "directories": directories, "metadata": None}
+            files = metadata(count)
+            if files:
+                write_document(folder, STORE, description)  # a kill from here on leaves no stale checksum
+            for name, data in files.items():
+                folder.write(name, data)
+            description["metadata"] = {name: fingerprint(data) for name, data in files.items()}
+            write_document(folder, STORE, description)
+            return cls(folder, description)
+
+    @classmethod
+    def open(cls, folder: Folder, kind: str | None = None) -> Shards:
+        found = read_document(folder, STORE)
+        if found is None and folder.exists(RECORDS):
+            raise damaged(folder, STORE, "is missing")
+        if found is None or kind not in (None, found["kind"]):
+            raise StorageError(f"{folder} holds no store of {kind or 'shards'}. Run the stage that makes it.")
+        return cls(folder, found)
+
+    @classmethod
+    def undescribed(cls, folder: Folder) -> Shards:
+        """A store whose description is lost. Its shards can still be checked against their records."""
+        directories = [name for name, size in folder.entries().items() if size is None]
+        layout = {"shard_size": 1}
+        return cls(folder, {"kind": "", "layout": layout, "count": 0, "directories": directories, "metadata": None})
+
+    def span(self, shard: int, count: int) -> range:
+        return range(shard * self.size, min((shard + 1) * self.size, count))
+
+    def records(self) -> dict[int, list[Record]]:
+        """By shard. There are two while a shard is being topped up."""
+        found = defaultdict(list)
+        for name in (self.folder / RECORDS).list():
+            if match := re.fullmatch(r"(\d+)-(\d+)-(\d+)\.json", name):
+                found[int(match[1])].append(Record(*map(int, match.groups())))
+        return dict(found)
+
+    def files(self) -> Iterator[tuple[int, str, int]]:
+        """The shard, name and bytes of every data file."""
+        for directory in self.directories:
+            for name, size in (self.folder / directory).entries().items():
+                if size is not None and (match := re.fullmatch(r"c\.(\d+)(?:\.0)*|(\d+)\.tar", name)):
+                    yield int(match[1] or match[2]), f"{directory}/{name}", size
+
+    def held(self) -> dict[int, Record]:
+        """The shards whose files have the size that a record gives."""
+        records, sizes = self.records(), Counter[int]()
+        for shard, _, size in self.files():
+            sizes[shard] += size
+        return {shard: record for shard in records for record in sorted(records[shard]) if record.bytes == sizes[shard]}
+
+    def missing(self, count: int) -> list[int]:
+        held = self.held()
+        needed = range(-(-count // self.size))
+        return [shard for shard in needed if shard not in held or held[shard].items < len(self.span(shard, count))]
+
+    def done(self, count: int) -> int:
+        return sum(min(record.items, len(self.span(shard, count))) for shard, record in self.held().items())
+
+    def require(self, count: int) -> None:
+        if missing := self.missing(count):
+            others = f", and so are {len(missing) - 1:,} more" if missing[1:] else ""
+            raise self.damaged(missing[0], self.file_of(missing[0]), f"is missing or has the wrong size{others}")
+
+    def file_of(self, shard: int) -> str:
+        """The name of a shard's main file, if a record still gives it, and otherwise that file's folder."""
+        for record in self.records().get(shard, []):
+            return [*self.contents([record])[0]["files"]][-1]
+        return self.directories[-1]
+
+    def damaged(self, shard: int, name: str, problem: str) -> DamageError:
+        return damaged(self.folder, name, f"(shard {shard}) {problem}")
+
+    def contents(self, records: list[Record]) -> list[dict[str, Any]]:
+        sizes = (self.folder / RECORDS).entries() if records[1:] else {}
+        names = [record.name for record in records]
+        pieces = self.folder.read_ranges([(name, 0, sizes.get(name.partition("/")[2]) or 2**26) for name in names])
+        return [parse_document(self.folder, name, piece) for name, piece in zip(names, pieces, strict=True)]
+
+    def write(self, shard: int, items: int, files: dict[str, bytes], replaces: list[Record], **facts: Any) -> None:
+        """Publish a shard. Wherever a kill falls, the shard is what it was before or the new one, never damaged."""
+        record = Record(shard, items, sum(map(len, files.values())))
+        content = {"files": {name: fingerprint(data) for name, data in files.items()}, **facts}
+        if replaces:  # the old record vouches for the old files until the new ones take their place
+            write_document(self.folder, record.name, content)
+        for name, data in files.items():
+            self.folder.write(name, data)
+        if not replaces:
+            write_document(self.folder, record.name, content)
+        for old in set(replaces) - {record}:
+            self.folder.remove(old.name)
+
+    def clear(self, shard: int) -> None:
+        """Remove a shard, records first: files without a record are unfinished work, not damage."""
+        for record in self.records().get(shard, []):
+            self.folder.remove(record.name)
+        for owner, name, _ in self.files():
+            if owner == shard:
+                self.folder.remove(name)
+
+
+def is_store(folder: Folder) -> bool:
+    return not {STORE, RECORDS}.isdisjoint(folder.list())

@@ -1,0 +1,131 @@
+"""Check every stored byte of a work directory against its checksum, and remove what fails."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .artifacts import CHECKPOINTS, WORK, Artifact, Workdir
+from .checkpoints import Checkpoints
+from .errors import DamageError, StorageError
+from .folder import Folder
+from .leases import Lease
+from .manifest import MANIFEST, Manifest
+from .shards import STORE, Record, Shards, is_store
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Damage:
+    path: str
+    problem: str
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.problem}"
+
+
+Finding = tuple[Damage, list[str]]  # with the artifact's files that a repair removes, in order
+
+
+def verify(workdir: Workdir | Folder | str | os.PathLike[str], repair: bool = False) -> list[Damage]:
+    """All the damage found. A repair removes just those pieces, so that running their stages again remakes them."""
+    workdir = workdir if isinstance(workdir, Workdir) else Workdir(workdir)
+    if not workdir.folder.exists():
+        raise StorageError(f"{workdir} does not exist. Give the work directory of a run.")
+    found = []
+    for artifact in workdir.artifacts():
+        lease = Lease(artifact.folder, WORK)
+        damage = None if lease.holders() else list(_inspect(artifact))
+        # Checking takes no lease, so it blocks no stage and works on a read-only copy. A stage may have started
+        # meanwhile, though, so what looks damaged is checked again, and under the lease if it is to be removed.
+        if damage and not repair:
+            damage = None if lease.holders() else list(_inspect(artifact))
+        elif damage:
+            damage = _repair(artifact, lease)
+        if damage is None:
+            log.warning("%s is being written, and was not checked.", artifact.folder)
+        elif repair:
+            artifact.folder.sweep()
+        found += [item for item, _ in damage or []]
+    return found
+
+
+def _repair(artifact: Artifact, lease: Lease) -> list[Finding] | None:
+    if lease.acquire():
+        return None
+    try:
+        findings = list(_inspect(artifact))
+        doomed = [name for _, names in findings for name in names]
+        # A checkpoint is not part of the result: a finished model stays finished without it.
+        output = [names for _, names in findings if not (names and names[0].startswith(f"{CHECKPOINTS}/"))]
+        for name in doomed:  # first, since it frees space; a kill here leaves damage that the next check finds
+            artifact.folder.remove(name)
+        if output and (manifest := artifact.manifest()):
+            manifest.complete, manifest.error = False, None
+            manifest.files = {name: entry for name, entry in manifest.files.items() if name not in doomed}
+            manifest.write(artifact.folder)
+        return findings
+    finally:
+        lease.release()
+
+
+def _inspect(artifact: Artifact) -> Iterator[Finding]:
+    folder = artifact.folder
+    try:
+        manifest = artifact.manifest()
+    except DamageError:
+        manifest = None
+        yield Damage(str(folder / MANIFEST), "is unreadable"), [MANIFEST]
+    manifest = manifest or Manifest(artifact.stage, {})
+    for name, expected in manifest.files.items():
+        if problem := folder.problem(name, expected):
+            yield Damage(str(folder / name), problem), [name]
+    if is_store(folder):
+        yield from _inspect_store(folder, manifest)
+    checkpoints = Checkpoints(folder / CHECKPOINTS)
+    for step in checkpoints.steps():
+        if problem := checkpoints.problem(step):
+            name = f"{CHECKPOINTS}/{checkpoints.at(step).name}"
+            yield Damage(str(folder / name), problem), [f"{name}/checkpoint.json", name]
+
+
+def _inspect_store(folder: Folder, manifest: Manifest) -> Iterator[Finding]:
+    try:
+        shards = Shards.open(folder)
+    except DamageError:
+        if manifest.complete or folder.exists(STORE):
+            yield Damage(str(folder / STORE), "is missing or unreadable"), [STORE]
+        shards = Shards.undescribed(folder)
+    for name, expected in shards.metadata.items():
+        # In an unfinished store, a missing file is one that an earlier repair removed.
+        if (manifest.complete or folder.exists(name)) and (problem := folder.problem(name, expected)):
+            yield Damage(str(folder / name), problem), [name]
+    records, files, reported = shards.records(), defaultdict(list), set()
+    for shard, name, _ in shards.files():
+        files[shard].append(name)
+    for shard in sorted(records):
+        if damage := _inspect_shard(shards, shard, records[shard]):
+            reported.add(shard)
+            yield damage, [*(record.name for record in records[shard]), *files[shard]]
+    if manifest.complete and shards.kind:
+        for shard in sorted(set(shards.missing(manifest.total)) - reported):
+            yield Damage(str(folder / shards.file_of(shard)), f"shard {shard} is missing or incomplete"), []
+
+
+def _inspect_shard(shards: Shards, shard: int, records: list[Record]) -> Damage | None:
+    """A kill during a top-up leaves two records, and each file may match either."""
+    versions = defaultdict(list)
+    for record in records:
+        try:
+            for name, expected in shards.contents([record])[0]["files"].items():
+                versions[name].append(expected)
+        except DamageError:
+            return Damage(str(shards.folder / record.name), f"the record of shard {shard} is unreadable")
+    for name, allowed in versions.items():
+        if shards.folder.fingerprint(name) not in allowed:
+            return Damage(str(shards.folder / name), f"shard {shard} {shards.folder.problem(name, allowed[-1])}")
+    return None
