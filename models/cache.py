@@ -1,0 +1,67 @@
+"""Keys and values of the blocks drawn so far. Tensors here are (batch, head, token, channel)."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from .plan import Call, Plan
+from .transformer import Transformer
+
+
+class Cache(ABC):
+    @abstractmethod
+    def write(self, layer: int, slot: int, keys: Tensor, values: Tensor) -> None: ...
+
+    @abstractmethod
+    def read(self, layer: int, runs: tuple[range, ...]) -> tuple[Tensor, Tensor]: ...
+
+    def attend(self, call: Call, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Each block attends to exactly the slots that it sees, so no mask is needed."""
+        count = len(call.blocks)
+        for slot, k, v in zip(call.slots, keys.chunk(count, 2), values.chunk(count, 2), strict=True):
+            self.write(layer, slot, k, v)
+        results = [
+            scaled_dot_product_attention(q, *self.read(layer, runs))
+            for q, runs in zip(queries.chunk(count, 2), call.seen, strict=True)
+        ]
+        return _join(results)
+
+
+class KVCache(Cache):
+    """Allocated once, and good for any number of batches of `rows` (twice the images, under guidance)."""
+
+    def __init__(self, network: Transformer, plan: Plan, rows: int) -> None:
+        size, self.tokens = network.size, network.grid.patch_tokens
+        shape = (size.depth, rows, size.heads, plan.slots * self.tokens, size.width // size.heads)
+        self.keys = torch.empty(shape, device=network.device, dtype=network.dtype)
+        self.values = torch.empty_like(self.keys)
+
+    def write(self, layer: int, slot: int, keys: Tensor, values: Tensor) -> None:
+        span = slice(slot * self.tokens, (slot + 1) * self.tokens)
+        self.keys[layer, :, :, span] = keys
+        self.values[layer, :, :, span] = values
+
+    def read(self, layer: int, runs: tuple[range, ...]) -> tuple[Tensor, Tensor]:
+        # With both history switches alike there is one run, and so no copy.
+        spans = [slice(run.start * self.tokens, run.stop * self.tokens) for run in runs]
+        return _join([self.keys[layer, :, :, s] for s in spans]), _join([self.values[layer, :, :, s] for s in spans])
+
+
+class DifferentiableCache(Cache):
+    """For training on the student's own rollout: writing in place would break the backward pass."""
+
+    def __init__(self) -> None:
+        self.entries: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+
+    def write(self, layer: int, slot: int, keys: Tensor, values: Tensor) -> None:
+        self.entries[layer, slot] = keys, values
+
+    def read(self, layer: int, runs: tuple[range, ...]) -> tuple[Tensor, Tensor]:
+        entries = [self.entries[layer, slot] for run in runs for slot in run]
+        return _join([keys for keys, _ in entries]), _join([values for _, values in entries])
+
+
+def _join(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)

@@ -1,0 +1,54 @@
+"""Class labels as users give them: numbers or names."""
+
+import difflib
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .errors import ModelError
+
+Labels = Sequence[int | str] | Tensor
+
+
+def numbered(count: int) -> tuple[str, ...]:
+    """Names for classes that have none. A model without classes has the one label 0."""
+    return tuple(map(str, range(count)))
+
+
+def label_indices(labels: Labels, classes: Sequence[str]) -> Tensor:
+    """A name matches in any case, whole or as one of its comma-separated synonyms."""
+    items = labels.tolist() if hasattr(labels, "tolist") else labels
+    if isinstance(items, str | int):
+        items = [items]
+    return torch.tensor([_index(label, classes) for label in items], dtype=torch.long)
+
+
+def _index(label: int | str, classes: Sequence[str]) -> int:
+    if isinstance(label, str):
+        return _named(label.strip(), classes)
+    try:
+        index = operator.index(label)
+    except TypeError:
+        raise ModelError(f"A label is a class's number or name, not {label!r}.") from None
+    if not 0 <= index < len(classes):
+        known = "no classes: use label 0" if len(classes) == 1 else f"labels 0 to {len(classes) - 1}"
+        raise ModelError(f"Label {index} is out of range. This model has {known}.")
+    return index
+
+
+def _named(name: str, classes: Sequence[str]) -> int:
+    if name in classes:
+        return classes.index(name)
+    if name.removeprefix("-").isdecimal():
+        return _index(int(name), classes)
+    synonyms = [{part.strip() for part in [known.casefold(), *known.casefold().split(",")]} for known in classes]
+    matches = [index for index, names in enumerate(synonyms) if name.casefold() in names]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise ModelError(f"{name!r} names classes {', '.join(map(str, matches))}. Give the number that you mean.")
+    close = difflib.get_close_matches(name.casefold(), sorted(set().union(*synonyms)), n=3)
+    hint = f"Did you mean {' or '.join(close)}?" if close else f"Its classes begin: {', '.join(classes[:10])}."
+    raise ModelError(f"This model has no class {name!r}. {hint}")

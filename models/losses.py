@@ -1,0 +1,50 @@
+"""The training losses, and the balance between them."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import mse_loss, relu
+
+from .context import Context
+from .masked import masked_pass, patch_causal_pass
+from .sampling import Trajectory, gather
+from .schedule import Schedule
+from .transformer import Transformer
+
+
+def flow_matching_loss(network: Transformer, data: Tensor, noise: Tensor, labels: Tensor, times: Tensor) -> Tensor:
+    """The teacher's loss. `data` and `noise` are (batch, patch, token, channel), `times` is (batch, patch)."""
+    states = torch.lerp(data, noise, times[..., None, None])
+    return mse_loss(patch_causal_pass(network, states, labels, times), noise - data)
+
+
+def next_shortcut_loss(velocity: Tensor, states: Tensor, targets: Tensor, dt: Tensor) -> Tensor:
+    """Eq. 8: each Euler step should land on the teacher's next state. Shapes: (batch, block, token, channel)."""
+    return mse_loss(states + dt * velocity, targets)
+
+
+def regression_loss(
+    network: Transformer, trajectory: Trajectory, labels: Tensor, schedule: Schedule, context: Context
+) -> Tensor:
+    """Eq. 8 on every step of a teacher's trajectory, in one masked pass."""
+    blocks = context.blocks(schedule)
+    moving = [index for index, block in enumerate(blocks) if block.moves]
+    following = [block._replace(step=block.step + 1) for block in blocks if block.moves]
+    times = torch.tensor([block.time(schedule) for block in blocks], device=labels.device)
+    dt = torch.tensor([block.time(schedule) for block in following], device=labels.device) - times[moving]
+
+    states = gather(trajectory, blocks)
+    velocity = masked_pass(network, states, labels, times, blocks, context)
+    return next_shortcut_loss(velocity[:, moving], states[:, moving], gather(trajectory, following), dt[:, None, None])
+
+
+def discriminator_hinge_loss(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
+    return (relu(1 - real_logits).mean() + relu(1 + fake_logits).mean()) / 2
+
+
+def generator_hinge_loss(fake_logits: Tensor) -> Tensor:
+    return -fake_logits.mean()
+
+
+def adaptive_weight(regression_gradient: Tensor, adversarial_gradient: Tensor) -> Tensor:
+    """The factor that makes the adversarial loss pull on the output layer as hard as the regression loss does."""
+    return (regression_gradient.norm() / (adversarial_gradient.norm() + 1e-4)).clamp(0, 1e4)

@@ -1,0 +1,165 @@
+"""A network with all that it needs to draw images."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from .autoencoder import Autoencoder
+from .cache import KVCache
+from .context import Context
+from .errors import ModelError
+from .grid import Grid
+from .labels import Labels, label_indices
+from .model_folder import Description, read_model, write_model
+from .noise import starting_noise
+from .pixels import to_uint8
+from .plan import plan
+from .sampling import Trajectory, result, rollout
+from .schedule import Schedule
+from .transformer import Transformer
+
+Guidance = float | Sequence[float]
+
+BATCH_TOKENS = 16384
+"""Unless told otherwise, sampling goes in batches of this many tokens: 64 images at the paper's size."""
+
+
+@dataclass
+class Model:
+    """A student, or a patch-wise teacher."""
+
+    network: Transformer
+    schedule: Schedule
+    context: Context
+    classes: tuple[str, ...]
+    guidance: Guidance = 1.0
+    teacher_times: tuple[float, ...] | None = None  # a student's steps start and end on these; a teacher has none
+    autoencoder: Autoencoder | None = None
+
+    @property
+    def grid(self) -> Grid:
+        return self.network.grid
+
+    @property
+    def is_student(self) -> bool:
+        return self.teacher_times is not None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        return cls(**read_model(path))
+
+    def save(self, folder: Path) -> None:
+        description = Description(self.schedule, self.context, self.classes, self.guidance, self.teacher_times)
+        write_model(folder, self.network, description, self.autoencoder)
+
+    def to(self, device: str | torch.device, dtype: torch.dtype | None = None) -> Self:
+        self.network.to(device=device, dtype=dtype)
+        if self.autoencoder is not None:
+            self.autoencoder.to(device, dtype)
+        return self
+
+    def sample(
+        self,
+        labels: Labels,
+        seed: int = 0,
+        *,
+        schedule: Sequence[int] | Schedule | None = None,
+        guidance: Guidance | None = None,
+        batch_size: int | None = None,
+    ) -> Tensor:
+        """One image a label, uint8, (N, C, H, W), on the CPU. Image i depends on its label, the seed and i alone."""
+        indices = self._labels(labels)
+        size = self._batch_size(batch_size)
+        images = []
+        for start in range(0, len(indices), size):
+            batch = indices[start : start + size]
+            noise = starting_noise("sample", seed, range(start, start + len(batch)), self.grid.shape)
+            latents = self.sample_latents(batch, noise, schedule=schedule, guidance=guidance, batch_size=size)
+            images.append(self.decode(latents))
+        return torch.cat(images)
+
+    def sample_latents(
+        self,
+        labels: Labels,
+        noise: Tensor,
+        *,
+        schedule: Sequence[int] | Schedule | None = None,
+        guidance: Guidance | None = None,
+        batch_size: int | None = None,
+    ) -> Tensor:
+        """From `noise` to latents, both (N, C, h, w). `guidance` is a number, or one a patch."""
+        indices, noise = self._labels(labels), torch.as_tensor(noise)
+        if noise.shape != (len(indices), *self.grid.shape):
+            raise ModelError(
+                f"For {len(indices)} labels the noise must be {(len(indices), *self.grid.shape)}, "
+                f"not {tuple(noise.shape)}."
+            )
+        size = self._batch_size(batch_size)
+        batches = zip(indices.split(size), noise.split(size), strict=True)
+        return torch.cat([self.grid.join(result(self.trajectory(*batch, schedule, guidance))) for batch in batches])
+
+    @torch.no_grad()
+    def trajectory(
+        self,
+        labels: Tensor,
+        noise: Tensor,
+        schedule: Sequence[int] | Schedule | None = None,
+        guidance: Guidance | None = None,
+    ) -> Trajectory:
+        """Every state of one batch."""
+        calls, weights = plan(self._schedule(schedule), self.context), self._guidance(guidance)
+        cache = KVCache(self.network, calls, rows=len(labels) * (1 if weights is None else 2))
+        device = self.network.device
+        return rollout(self.network, calls, cache, self.grid.split(noise.to(device)), labels.to(device), weights)
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> Tensor:
+        """Latents to uint8 images on the CPU."""
+        return to_uint8(latents if self.autoencoder is None else self.autoencoder.decode(latents)).cpu()
+
+    def _labels(self, labels: Labels) -> Tensor:
+        indices = label_indices(labels, self.classes)
+        if len(indices) == 0:
+            raise ModelError("Give at least one label: there is one image for each.")
+        return indices
+
+    def _batch_size(self, asked: int | None) -> int:
+        if asked is not None and asked < 1:
+            raise ModelError(f"The batch size must be at least 1, not {asked}.")
+        return asked or max(1, BATCH_TOKENS // self.grid.side**2)
+
+    def _schedule(self, asked: Sequence[int] | Schedule | None) -> Schedule:
+        if asked is None:
+            return self.schedule
+        steps = asked.steps if isinstance(asked, Schedule) else asked
+        if len(steps) != self.grid.patches:
+            raise ModelError(
+                f"The schedule has {len(steps)} entries and this model {self.grid.patches} patches. "
+                f"Give one count a patch, like its own: {self.schedule}."
+            )
+        if isinstance(asked, Schedule):
+            return asked
+        if self.teacher_times is None:
+            return Schedule.uniform(asked)
+        return Schedule.snapped(asked, self.teacher_times)
+
+    def _guidance(self, asked: Guidance | None) -> tuple[float, ...] | None:
+        weights = per_patch(self.guidance if asked is None else asked, self.grid.patches)
+        if all(weight == 1 for weight in weights):
+            return None
+        if self.is_student:
+            raise ModelError("A student has its teacher's guidance built in, and takes no other. Leave guidance out.")
+        return weights
+
+
+def per_patch(guidance: Guidance, patches: int) -> tuple[float, ...]:
+    weights = torch.as_tensor(guidance, dtype=torch.float64).flatten().tolist()
+    if len(weights) not in (1, patches) or not all(map(math.isfinite, weights)):
+        raise ModelError(f"Guidance is one number, or one for each of the {patches} patches, not {guidance}.")
+    return tuple(weights * (patches // len(weights)))

@@ -1,0 +1,40 @@
+"""A teacher that draws patch by patch: xAR, or one trained here."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm
+
+from ..masked import patch_causal_pass
+from ..model import Model
+from .base import Teacher
+
+
+class PatchwiseTeacher(Teacher):
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.shape, self.classes, self.autoencoder = model.grid.shape, model.classes, model.autoencoder
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Self:
+        self.model.to(device, dtype)
+        return self
+
+    def trajectories(
+        self, noise: Tensor, labels: Tensor, steps: int, guidance: float | Sequence[float], keep: Sequence[int]
+    ) -> Tensor:
+        """State s holds every patch as it was after its own s-th step."""
+        grid = self.model.grid
+        trajectory = self.model.trajectory(labels, noise, [steps] * grid.patches, guidance)
+        return grid.join(torch.stack([torch.stack([states[s] for s in keep], 1) for states in trajectory], dim=2))
+
+    def features(self, latents: Tensor, labels: Tensor) -> list[Tensor]:
+        grid = self.model.grid
+        features: list[Tensor] = []
+        patch_causal_pass(self.model.network, grid.split(latents), labels, latents.new_zeros(grid.patches), features)
+        return [x.flatten(1, 2) for x in features]
+
+    def condition(self, labels: Tensor) -> Tensor:
+        embedding = self.model.network.class_embedding(labels).float()
+        return rms_norm(embedding, embedding.shape[-1:])

@@ -1,0 +1,112 @@
+"""One network for teacher and student, able to hold xAR's weights at any size and grid."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+from torch.utils.checkpoint import checkpoint
+
+from .errors import ModelError
+from .grid import Grid
+from .layers import EPS, Layer, TimeEmbedding, rotary_table
+
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+"""Attention in the layer of that index, from queries, keys and values: through a mask, or through a cache."""
+
+
+@dataclass(frozen=True)
+class Size:
+    width: int
+    depth: int
+    heads: int
+
+    def __post_init__(self) -> None:
+        if self.width % (4 * self.heads):
+            nearest = max(1, round(self.width / (4 * self.heads))) * 4 * self.heads
+            raise ModelError(f"With {self.heads} heads the width must divide by {4 * self.heads}. Try {nearest}.")
+
+
+SIZES = {"B": Size(768, 16, 12), "L": Size(1024, 32, 16), "H": Size(1280, 40, 16)}
+
+
+class Transformer(nn.Module):
+    """Maps blocks, (batch, block, token, channel), to their velocities: noise − data.
+
+    As in xAR, a norm, a projection and a second position table stand halfway up. Label `classes` is "no class".
+    The position tables are row-major over the whole latent, so the same weights fit every cell size.
+    """
+
+    positions: Tensor
+    rotary: Tensor
+
+    def __init__(self, size: Size, grid: Grid, classes: int) -> None:
+        super().__init__()
+        self.size, self.grid, self.classes = size, grid, classes
+        self.recompute = False  # activation checkpointing, for the masked pass
+        width = size.width
+        self.class_embedding = nn.Embedding(classes + 1, width)
+        self.time_embedding = TimeEmbedding(width)
+        self.input = nn.Linear(grid.token_channels, width)
+        self.input_position = nn.Parameter(torch.empty(grid.side**2, width))
+        self.input_norm = nn.RMSNorm(width, eps=EPS)
+        self.layers = nn.ModuleList(Layer(width, size.heads) for _ in range(size.depth))
+        self.middle_norm = nn.RMSNorm(width, eps=EPS)
+        self.middle = nn.Linear(width, width)
+        self.middle_position = nn.Parameter(torch.empty(grid.side**2, width))
+        self.output_norm = nn.RMSNorm(width, eps=EPS)
+        self.output = nn.Linear(width, grid.token_channels)
+        self.register_buffer("positions", grid.positions(), persistent=False)
+        self.register_buffer("rotary", rotary_table(grid, width // size.heads), persistent=False)
+        self._initialise()
+
+    def _initialise(self) -> None:
+        for name, parameter in self.named_parameters():
+            if name.endswith("bias") or "adaln" in name or name == "output.weight":
+                nn.init.zeros_(parameter)  # every layer starts as the identity
+            elif "embedding" in name or "position" in name:
+                nn.init.normal_(parameter, std=0.02)
+            elif parameter.ndim == 2:
+                nn.init.xavier_uniform_(parameter)
+
+    @property
+    def device(self) -> torch.device:
+        return self.output.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.output.weight.dtype
+
+    def modulations(self, labels: Tensor, times: Tensor) -> list[Tensor]:
+        """Each layer's adaLN output, from labels (batch) and times (block) or (batch, block)."""
+        condition = silu(self.class_embedding(labels)[:, None] + self.time_embedding(times))
+        return [layer.adaln(condition)[:, :, None] for layer in self.layers]  # type: ignore[operator]
+
+    def forward(
+        self,
+        blocks: Tensor,
+        patches: Sequence[int],
+        modulations: Sequence[Tensor],
+        attend: Attend,
+        features: list[Tensor] | None = None,
+    ) -> Tensor:
+        """`patches` says where each block lies. Every layer's output is appended to `features`, if given."""
+        positions = torch.stack([self.positions[patch] for patch in patches])
+        rotary = torch.stack([self.rotary[patch] for patch in patches])
+        x = self.input_norm(self.input(blocks.to(self.dtype)) + self.input_position[positions])
+        for index, modulation in enumerate(modulations):
+            if index == self.size.depth // 2:
+                x = self.middle(self.middle_norm(x)) + self.middle_position[positions]
+            if self.recompute and torch.is_grad_enabled():
+                x = checkpoint(self._layer, index, x, modulation, rotary, attend, use_reentrant=False)
+            else:
+                x = self._layer(index, x, modulation, rotary, attend)
+            if features is not None:
+                features.append(x)
+        return self.output(self.output_norm(x)).float()
+
+    def _layer(self, index: int, x: Tensor, modulation: Tensor, rotary: Tensor, attend: Attend) -> Tensor:
+        layer = self.layers[index]
+        assert isinstance(layer, Layer)
+        return layer.after_attention(x, modulation, attend(index, *layer.before_attention(x, modulation, rotary)))

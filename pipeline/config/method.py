@@ -1,0 +1,104 @@
+"""The sections that describe the method. Defaults are the paper's recipe, where it gives one."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from .section import (
+    BatchSize,
+    Count,
+    CountOrZero,
+    Dimensions,
+    Fraction,
+    NetworkSize,
+    Rate,
+    Real,
+    Section,
+    StepCount,
+    Steps,
+    Whole,
+    listed,
+)
+
+
+class Training(Section):
+    steps: Count = Field(300_000, description="Training steps. Raising it continues a finished run")
+    batch_size: BatchSize = Field(128, description="Samples a step, over all processes")
+    lr: Rate = Field(1e-4, description="Peak learning rate")
+    warmup_steps: CountOrZero = Field(100, description="The rate rises linearly for this long")
+    decay_steps: Count | None = Field(None, description="The rate falls along a cosine, to a tenth at this step")
+    weight_decay: Fraction = Field(0.0, description="AdamW's weight decay")
+    clip: Real = Field(1.0, gt=0, description="Largest gradient norm")
+    ema: Fraction = Field(0.9999, description="Decay of the averaged weights, after its warm-up")
+    checkpoint_every: Count = Field(1000, description="Steps between checkpoints")
+    validate_every: Count = Field(5000, description="Steps between validations and sample grids")
+    log_every: Count = Field(50, description="Steps between points of the curves")
+
+    CADENCE: ClassVar[set[str]] = {"checkpoint_every", "validate_every", "log_every"}
+
+    def recipe(self) -> dict[str, Any]:
+        """The settings that determine the weights."""
+        return self.model_dump(mode="json", exclude=self.CADENCE)
+
+
+class Teacher(Training):
+    source: str | None = Field(None, description="A MODEL, a diffusers pipeline or `module:function`; none trains one")
+    options: dict[str, bool | int | float | str] = Field({}, description="Keyword arguments for `source`")
+    size: NetworkSize = Field(Dimensions(width=768, depth=16, heads=12), description="B, L, H or width, depth, heads")
+    token: Whole = Field(1, ge=1, description="Side of a token, in latent positions or pixels")
+    cell: Whole | None = Field(None, ge=1, description="Side of a patch, in tokens; by default 2×2 patches")
+    label_dropout: Fraction = Field(0.1, description="Share of labels replaced by 'no class'")
+
+
+class Student(Section):
+    schedule: Steps = Field((5, 4, 3, 2), description="Steps for each patch")
+    own_history: bool = Field(True, description="A patch sees its own earlier states (Eq. 3)")
+    patch_history: bool = Field(True, description="A patch sees earlier patches' trajectories (Eq. 4)")
+    noise_prefix: bool | None = Field(None, description="Show all starting noise; by default if the grids differ")
+    init_from: str | None = Field(
+        None, description="`teacher`, `scratch` or a MODEL; by default the teacher if it fits"
+    )
+    size: NetworkSize | None = Field(None, description="By default that of the starting weights")
+    token: Whole | None = Field(None, ge=1, description="By default that of the starting weights, or 1")
+    cell: Whole | None = Field(None, ge=1, description="By default the teacher's, or 2×2 patches")
+
+
+class Generate(Section):
+    count: Count = Field(2_500_000, description="Trajectories. Raising it extends the store")
+    steps: StepCount = Field(50, description="The teacher's steps (for each patch, if it has patches)")
+    guidance: Annotated[tuple[Annotated[Real, Field(ge=0, le=100)], ...], BeforeValidator(listed)] = Field(
+        (2.3,), min_length=1, description="One weight, or one a patch. 1 is no guidance"
+    )
+    guidance_ramp: bool = Field(False, description="Rise linearly from 1 on the first patch, as xAR's sampler does")
+    schedules: tuple[Steps, ...] = Field((), max_length=64, description="More schedules that the store must serve")
+    shard_size: Whole = Field(1024, ge=1, le=100_000, description="Trajectories in a shard")
+    format: Literal["zarr", "webdataset"] = Field("zarr", description="`zarr` or `webdataset`")
+    batch_size: BatchSize = Field(128, description="Trajectories drawn at a time")
+
+
+class Distill(Training):
+    held_out: CountOrZero = Field(256, description="Trajectories kept for validation; at most an eighth of all")
+
+
+class Adversarial(Training):
+    steps: CountOrZero = Field(40_000, description="Training steps; 0 skips the stage")
+    batch_size: BatchSize = Field(48, description="Samples a step, over all processes")
+    validate_every: Count = Field(1000, description="Steps between the candidates for the best weights")
+    validation_samples: Whole = Field(2048, ge=8, le=20_000, description="Images behind each validation score")
+    discriminator_lr: Rate = Field(1e-3, description="The heads' learning rate")
+    weight: Real = Field(10.0, ge=0, description="The adversarial gradient's size, against the regression's")
+    start_step: CountOrZero = Field(3000, description="Until here only the heads learn from the adversarial loss")
+    norm_group: BatchSize = Field(6, description="Samples that the heads' batch norm groups; divides the batch")
+
+    CADENCE: ClassVar[set[str]] = {"checkpoint_every", "log_every"}
+
+
+class Compute(Section):
+    """How the work is done. None of it is part of an artifact's key."""
+
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto`, `cpu` or `cuda`")
+    precision: Literal["auto", "float32", "bfloat16"] = Field("auto", description="`auto` is bfloat16 where native")
+    processes: Whole = Field(1, ge=1, le=1024, description="Processes that a flow launches for a stage")
+    micro_batch: BatchSize | None = Field(None, description="Samples a process holds at once; gradients accumulate")
+    recompute: bool = Field(False, description="Activation checkpointing: less memory, a third more time")
+    fan_out: Whole = Field(1, ge=1, le=1024, description="Prefect runs over which a deployment spreads generation")

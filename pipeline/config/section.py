@@ -1,0 +1,56 @@
+"""The base of every config section, and the kinds of value that several share."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from ...models.schedule import MAX_STEPS
+from ...models.transformer import SIZES, Size
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+def listed(value: Any) -> Any:
+    """`5,4,3,2` and `5` are lists too."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",")]
+    return [value] if isinstance(value, int | float) else value
+
+
+def _no_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number, not true or false")
+    return value
+
+
+def _named_size(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if value.upper() not in SIZES:
+        raise ValueError(f"must be {', '.join(SIZES)}, or a mapping with width, depth and heads")
+    return vars(SIZES[value.upper()])
+
+
+Whole = Annotated[int, BeforeValidator(_no_switch)]
+Real = Annotated[float, BeforeValidator(_no_switch)]
+Count = Annotated[Whole, Field(ge=1, le=100_000_000)]
+CountOrZero = Annotated[Whole, Field(ge=0, le=100_000_000)]
+BatchSize = Annotated[Whole, Field(ge=1, le=65_536)]
+Rate = Annotated[Real, Field(gt=0, le=1)]
+Fraction = Annotated[Real, Field(ge=0, lt=1)]
+StepCount = Annotated[Whole, Field(ge=1, le=MAX_STEPS)]
+Steps = Annotated[tuple[StepCount, ...], BeforeValidator(listed), Field(min_length=1, max_length=1024)]
+
+
+class Dimensions(Section):
+    width: Whole = Field(ge=4, le=8192)
+    depth: Whole = Field(ge=1, le=256)
+    heads: Whole = Field(ge=1, le=128)
+
+    def size(self) -> Size:
+        return Size(self.width, self.depth, self.heads)
+
+
+NetworkSize = Annotated[Dimensions, BeforeValidator(_named_size)]

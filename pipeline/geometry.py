@@ -1,0 +1,156 @@
+"""The shapes that a config implies, worked out before anything is trained."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..models.autoencoder import describe_autoencoder
+from ..models.context import Context
+from ..models.errors import ModelError
+from ..models.grid import Grid
+from ..models.model_folder import read_description
+from ..models.schedule import progressive
+from ..models.teachers.sources import TeacherFacts, describe_teacher
+from ..models.transformer import Size
+from .config import Config
+from .errors import PipelineError
+
+MAX_SEQUENCE = 32_768
+"""Tokens in one training pass. The paper's has 1,088."""
+
+
+@dataclass(frozen=True)
+class Space:
+    """Where images and states live."""
+
+    image_shape: tuple[int, int, int]
+    shape: tuple[int, int, int]
+    autoencoder: str | None
+
+
+@dataclass(frozen=True)
+class StudentDesign:
+    size: Size
+    grid: Grid
+    context: Context
+    start: str  # "teacher", "scratch" or a MODEL
+
+
+def outside_teacher(config: Config) -> TeacherFacts | None:
+    source = config.teacher.source
+    return None if source is None else describe_teacher(source, config.teacher.options)
+
+
+def space(config: Config) -> Space:
+    data, teacher = config.data, outside_teacher(config)
+    if teacher is not None:
+        channels, size, _ = teacher.image_shape
+        for key, given, fixed in ("size", data.size, size), ("channels", data.channels, channels):
+            if given not in (None, fixed):
+                raise PipelineError(f"data.{key} is {given}, but the teacher draws {fixed}. Set data.{key}=null.")
+        if data.autoencoder is not None and (
+            teacher.autoencoder is None
+            or describe_autoencoder(data.autoencoder).fingerprint
+            != describe_autoencoder(teacher.autoencoder).fingerprint
+        ):
+            raise PipelineError("data.autoencoder is not the teacher's own. Set data.autoencoder=null to use that.")
+        return Space(teacher.image_shape, teacher.shape, teacher.autoencoder)
+    if data.size is None:
+        raise PipelineError("Training a teacher needs the side of the images in pixels. Set data.size.")
+    image_shape = (data.channels or 3, data.size, data.size)
+    if data.autoencoder is None:
+        return Space(image_shape, image_shape, None)
+    facts = describe_autoencoder(data.autoencoder)
+    if data.size % facts.downscale or image_shape[0] != 3:
+        raise PipelineError(
+            f"With this autoencoder data.size must divide by {facts.downscale}, and data.channels be 3."
+        )
+    side = data.size // facts.downscale
+    return Space(image_shape, (facts.channels, side, side), data.autoencoder)
+
+
+def teacher_network(config: Config) -> tuple[Size, Grid] | None:
+    """None for a whole-image teacher."""
+    if facts := outside_teacher(config):
+        return (facts.size, facts.grid) if facts.size and facts.grid else None
+    teacher = config.teacher
+    grid = _grid("teacher", space(config).shape, teacher.cell, teacher.token)
+    _check_sequence(grid.side**2, "Raise teacher.token, or set data.autoencoder.")
+    return teacher.size.size(), grid
+
+
+def teacher_guidance(config: Config) -> float | tuple[float, ...]:
+    weights, ramp = config.generate.guidance, config.generate.guidance_ramp
+    facts, network = outside_teacher(config), teacher_network(config)
+    if facts is not None and not facts.takes_guidance:
+        return 1.0
+    if len(weights) == 1 and not ramp:
+        return weights[0]
+    if network is None:
+        raise PipelineError("This teacher has no patches. Give generate.guidance one number, and no guidance_ramp.")
+    patches = network[1].patches
+    if ramp and len(weights) == 1:
+        return tuple(1 + (weights[0] - 1) * p / (patches - 1) for p in range(patches)) if patches > 1 else weights[0]
+    if ramp or len(weights) != patches:
+        raise PipelineError(f"Give generate.guidance one number, or one for each of {patches} patches and no ramp.")
+    return weights
+
+
+def student_design(config: Config) -> StudentDesign:
+    student, teacher, shape = config.student, teacher_network(config), space(config).shape
+    start = student.init_from
+    if start in (None, "teacher", "scratch"):
+        origin = teacher
+    else:
+        record = read_description(Path(str(start)).expanduser())
+        origin = Size(**record["size"]), Grid(**record["grid"])
+    if student.size is None and origin is None:
+        raise PipelineError("This teacher's weights cannot start a student. Set student.size, such as B.")
+
+    size = student.size.size() if student.size else origin[0]  # type: ignore[index]
+    token = student.token or (origin[1].token if origin else 1)
+    cell = student.cell or (teacher[1].cell if teacher and teacher[1].token == token else None)
+    grid = _grid("student", shape, cell, token)
+    fits = origin is not None and (origin[0], origin[1].token, origin[1].shape) == (size, token, shape)
+    if start is None:
+        start = "teacher" if fits else "scratch"
+    if start != "scratch" and not fits:
+        raise PipelineError(
+            f"student.init_from {start} has another size, token or latent than the student. "
+            "Leave student.size and student.token out, or set student.init_from=scratch."
+        )
+    if len(student.schedule) != grid.patches:
+        fitting = ",".join(map(str, progressive(grid.patches, student.schedule[0], least=min(student.schedule))))
+        across = math.isqrt(len(student.schedule))
+        square = across**2 == len(student.schedule) and grid.side % across == 0
+        raise PipelineError(
+            f"student.schedule has {len(student.schedule)} entries, but the grid has {grid.patches} patches. "
+            f"Try student.schedule={fitting}" + (f", or student.cell={grid.side // across}." if square else ".")
+        )
+
+    # A patch of the student's may depend on noise that it has not seen yet, unless the teacher draws the same patches.
+    same_patches = teacher is not None and teacher[1].cell * teacher[1].token == grid.cell * grid.token
+    prefix = (not same_patches and grid.patches > 1) if student.noise_prefix is None else student.noise_prefix
+    blocks = sum(student.schedule) + grid.patches * (1 + prefix) - 1
+    _check_sequence(blocks * grid.patch_tokens, "Shorten student.schedule, or raise student.token.")
+    return StudentDesign(size, grid, Context(student.own_history, student.patch_history, prefix), start)
+
+
+def parameter_count(size: Size) -> int:
+    """Near enough for sizing disks and memory."""
+    return size.width * (size.depth * 18 * size.width + 3 * size.width + 2048)
+
+
+def _grid(section: str, shape: tuple[int, int, int], cell: int | None, token: int) -> Grid:
+    channels, size, _ = shape
+    try:
+        return Grid(channels, size, cell or max(1, size // token // 2), token)
+    except ModelError as error:
+        raise PipelineError(f"{section}.token and {section}.cell do not fit: {error}") from None
+
+
+def _check_sequence(tokens: int, remedy: str) -> None:
+    if tokens > MAX_SEQUENCE:
+        raise PipelineError(
+            f"A training pass would have {tokens:,} tokens, over the limit of {MAX_SEQUENCE:,}. {remedy}"
+        )

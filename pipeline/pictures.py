@@ -1,0 +1,30 @@
+"""Grids of samples, for people to look at."""
+
+import math
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.functional import pad
+
+SMALLEST_TILE = 48
+
+
+def picture_grid(images: Tensor, columns: int | None = None) -> Image.Image:
+    """From uint8 (N, C, H, W). Small images are enlarged without smoothing."""
+    count = len(images)
+    columns = min(count, columns or (count if count <= 10 else math.ceil(math.sqrt(count))))
+    zoom = math.ceil(SMALLEST_TILE / images.shape[-1])
+    tiles = images.cpu().expand(-1, 3, -1, -1).repeat_interleave(zoom, 2).repeat_interleave(zoom, 3)
+    tiles = pad(tiles, (1, 1, 1, 1, 0, 0, 0, -count % columns), value=255)
+    rows = [torch.cat(list(row), dim=2) for row in tiles.split(columns)]
+    return Image.fromarray(torch.cat(rows, dim=1).permute(1, 2, 0).contiguous().numpy())
+
+
+def showcase_labels(classes: int, image_size: int) -> tuple[list[int], int]:
+    """The labels of a sample grid, one class a column, and the number of columns."""
+    columns, rows = (10, 4) if image_size <= 64 else (4, 2)
+    if classes <= columns:
+        columns = classes * (columns // classes)
+        return [column % classes for column in range(columns)] * rows, columns
+    return [column * classes // columns for column in range(columns)] * rows, columns

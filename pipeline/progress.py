@@ -1,0 +1,54 @@
+"""A bar with the time left on a terminal, plain lines in logs."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich import progress as bars
+from rich.console import Console
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LINES = 20
+
+
+class Progress:
+    def __init__(self, name: str, total: int, done: int, bar: bars.Progress | None, shown: bool) -> None:
+        self.name, self.total, self.done, self.bar, self.shown = name, total, done, bar, shown
+        self._first = done
+        self._started = self._said = time.monotonic()
+        self._task = bar.add_task(name, total=total, completed=done, note="") if bar else bars.TaskID(0)
+
+    def advance(self, count: int = 1, **figures: float) -> None:
+        self.done += count
+        note = "  ".join(f"{name} {value:.4g}" for name, value in figures.items())
+        now = time.monotonic()
+        if self.bar:
+            self.bar.update(self._task, completed=self.done, note=note)
+        elif self.shown and count and (now - self._said > SECONDS_BETWEEN_LINES or self.done >= self.total):
+            self._said = now
+            left = (now - self._started) * max(0, self.total - self.done) / (self.done - self._first)
+            log.info(
+                f"{self.name}: {self.done:,}/{self.total:,}, {timedelta(seconds=round(left))} left  {note}".strip()
+            )
+
+
+@contextmanager
+def progress(name: str, total: int, done: int = 0, shown: bool = True) -> Iterator[Progress]:
+    if not (shown and sys.stderr.isatty()):
+        yield Progress(name, total, done, None, shown)
+        return
+    with bars.Progress(
+        bars.TextColumn("{task.description:<12}", markup=False),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeRemainingColumn(elapsed_when_finished=True),
+        bars.TextColumn("{task.fields[note]}", markup=False),
+        console=Console(stderr=True, soft_wrap=True),
+        refresh_per_second=2,
+        speed_estimate_period=600,
+    ) as bar:
+        yield Progress(name, total, done, bar, shown)

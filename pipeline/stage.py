@@ -1,0 +1,78 @@
+"""What every stage tells the runner, and what it is given."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ..storage.artifacts import Artifact
+from .job import Job
+from .ranks import Ranks
+from .tracking import Tracker
+
+Inputs = dict[str, Artifact]
+"""Finished artifacts by stage. A skipped stage is absent."""
+
+
+@dataclass(frozen=True)
+class Work:
+    artifact: Artifact
+    inputs: Inputs
+    ranks: Ranks
+    tracker: Tracker  # silent on all ranks but the first
+    shards: range | None = None  # a generation worker's part
+
+
+class Stage(ABC):
+    name: ClassVar[str]
+    unit: ClassVar[str]
+    """What `total` counts."""
+    shared: ClassVar[bool] = False
+    """Whether separate commands may work on one artifact at once."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.config = job, job.config
+
+    def skipped(self) -> str | None:
+        """Why this config has no use for the stage."""
+        return None
+
+    @abstractmethod
+    def needs(self) -> tuple[str, ...]:
+        """The stages whose artifacts this one reads."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Refuse what cannot work. It is quick, and runs before any stage does, so no input exists yet."""
+
+    @abstractmethod
+    def settings(self, inputs: Inputs) -> dict[str, Any]:
+        """All that determines the result: dotted config keys, and the content of inputs. Never paths or devices."""
+
+    @abstractmethod
+    def total(self) -> int: ...
+
+    @abstractmethod
+    def disk(self) -> int:
+        """Bytes that the artifact takes at its largest. Like `check`, it cannot count on inputs."""
+
+    @abstractmethod
+    def run(self, work: Work) -> None:
+        """Go on from what the artifact holds, on every rank. The first rank calls `artifact.finish`."""
+
+    def finished(self, artifact: Artifact) -> bool:
+        return artifact.complete
+
+    def summary(self, artifact: Artifact) -> str:
+        """What to show the user of a finished artifact."""
+        return ""
+
+
+def content(artifact: Artifact) -> str:
+    """A finished artifact's digest, for the settings of those that read it."""
+    manifest = artifact.manifest()
+    assert manifest is not None and manifest.digest is not None
+    return manifest.digest
+
+
+def dotted(section: str, values: dict[str, Any]) -> dict[str, Any]:
+    return {f"{section}.{key}": value for key, value in values.items()}

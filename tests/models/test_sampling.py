@@ -1,0 +1,142 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from xyzflow.models.cache import DifferentiableCache, KVCache
+from xyzflow.models.context import Context
+from xyzflow.models.grid import Grid
+from xyzflow.models.losses import regression_loss
+from xyzflow.models.masked import masked_pass
+from xyzflow.models.plan import plan
+from xyzflow.models.sampling import gather, result, rollout
+from xyzflow.models.schedule import Schedule, uniform_times
+
+PAPER = Schedule.snapped([5, 4, 3, 2], uniform_times(50))
+LABELS = torch.tensor([0, 2])
+CONTEXTS = [Context(own, patch, prefix) for own in (False, True) for patch in (False, True) for prefix in (False, True)]
+
+
+@st.composite
+def grids_and_schedules(draw):
+    across, cell, token = draw(st.integers(1, 3)), draw(st.integers(1, 2)), draw(st.integers(1, 2))
+    grid = Grid(draw(st.integers(1, 3)), across * cell * token, cell, token)
+    steps = draw(st.lists(st.integers(1, 4), min_size=grid.patches, max_size=grid.patches))
+    return grid, Schedule.snapped(steps, uniform_times(50))
+
+
+def noise_for(grid, count=2):
+    return grid.split(torch.randn(count, *grid.shape, generator=torch.Generator().manual_seed(1)))
+
+
+@pytest.mark.parametrize("context", CONTEXTS, ids=str)
+@given(grids_and_schedules())
+@torch.no_grad()
+def test_cached_sampling_equals_the_masked_pass(random_network, context, case):
+    grid, schedule = case
+    network, calls = random_network(grid), plan(schedule, context)
+    cache = KVCache(network, calls, 2)
+    cache.keys.fill_(math.nan)  # reading a slot before writing it would show
+    trajectory = rollout(network, calls, cache, noise_for(grid), LABELS)
+
+    blocks = context.blocks(schedule)
+    times = torch.tensor([block.time(schedule) for block in blocks])
+    velocity = masked_pass(network, gather(trajectory, blocks), LABELS, times, blocks, context)
+    for index, block in enumerate(blocks):
+        if block.moves:
+            states, ts = trajectory[block.patch], schedule.times[block.patch]
+            sampled = (states[block.step + 1] - states[block.step]) / (ts[block.step + 1] - ts[block.step])
+            torch.testing.assert_close(sampled, velocity[:, index], atol=1e-4, rtol=1e-4)
+    assert regression_loss(network, trajectory, LABELS, schedule, context) < 1e-9
+
+
+@pytest.mark.parametrize("context", CONTEXTS, ids=str)
+def test_no_block_sees_the_future(random_network, context):
+    grid = Grid(2, 4, 2)
+    network, blocks = random_network(grid), context.blocks(PAPER)
+    states = torch.randn(1, len(blocks), grid.patch_tokens, grid.token_channels, requires_grad=True)
+    velocity = masked_pass(network, states, LABELS[:1], torch.rand(len(blocks)), blocks, context)
+    for index, block in enumerate(blocks):
+        (gradient,) = torch.autograd.grad(velocity[:, index].sum(), states, retain_graph=True)
+        reached = gradient[0].flatten(1).ne(0).any(1)
+        assert reached[index]
+        if block.moves:
+            assert not reached[index + 1 :].any()
+
+
+@pytest.mark.parametrize(
+    ("context", "expected"),
+    [
+        (Context(), {(0, 5), (1, 2)}),
+        (Context(own_history=True), {(0, 5), (1, 0), (1, 1), (1, 2)}),
+        (Context(patch_history=True), {(0, step) for step in range(6)} | {(1, 2)}),
+        (Context(True, True), {(0, step) for step in range(6)} | {(1, 0), (1, 1), (1, 2)}),
+        (Context(noise_prefix=True), {(patch, -1) for patch in range(4)} | {(0, 5), (1, 2)}),
+    ],
+)
+def test_each_switch_adds_what_its_equation_names(context, expected):
+    blocks = context.blocks(PAPER)
+    viewer = next(block for block in blocks if block[:2] == (1, 2))
+    assert {block[:2] for block in blocks if context.sees(viewer, block)} == expected
+
+
+def test_the_papers_schedule_takes_14_calls_of_one_undoubled_batch(random_network):
+    grid = Grid(2, 4, 2)
+    network, calls, seen = random_network(grid), plan(PAPER, Context(True, True)), []
+    network.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0].shape[:2]))
+    rollout(network, calls, DifferentiableCache(), noise_for(grid), LABELS)
+    assert len(seen) == 14
+    assert sum(blocks for _, blocks in seen) == 17
+    assert {batch for batch, _ in seen} == {2}
+
+
+def test_the_teachers_cache_has_one_slot_a_patch_and_neither_cache_is_copied():
+    teacher, student = plan(Schedule.uniform([50] * 4), Context()), plan(PAPER, Context(True, True))
+    assert (teacher.slots, student.slots) == (4, 17)
+    assert all(len(runs) == 1 for call in teacher.calls + student.calls for runs in call.seen)
+
+
+@pytest.mark.parametrize("context", CONTEXTS, ids=str)
+def test_the_differentiable_rollout_is_the_one_at_inference(random_network, context):
+    grid = Grid(2, 4, 2)
+    network, calls, noise = random_network(grid), plan(PAPER, context), noise_for(grid).requires_grad_()
+    drawn = result(rollout(network, calls, DifferentiableCache(), noise, LABELS))
+    with torch.no_grad():
+        torch.testing.assert_close(drawn, result(rollout(network, calls, KVCache(network, calls, 2), noise, LABELS)))
+    (gradient,) = torch.autograd.grad(drawn[:, -1].sum(), noise)
+    assert gradient[:, 0].abs().sum() > 0
+
+
+class GaussianFlow:
+    """The exact velocity for data N(mean[label], 0.5²). Its ODE takes noise z to mean + 0.5 z."""
+
+    classes = 3
+    means = torch.tensor([1.0, 0.0, -2.0, 0.25])
+
+    def modulations(self, labels, times):
+        return [torch.stack(torch.broadcast_tensors(self.means[labels][:, None], times), dim=-1)[:, :, None]]
+
+    def __call__(self, states, patches, modulations, attend):
+        mean, t = modulations[0].split(1, dim=-1)
+        slope = (t - (1 - t) * 0.25) / ((1 - t) ** 2 * 0.25 + t**2)
+        return slope * (states - (1 - t) * mean) - mean
+
+
+def solver_error(steps, guidance=None):
+    noise = noise_for(Grid(1, 4, 2))
+    calls = plan(Schedule.uniform([steps] * 4), Context())
+    drawn = result(rollout(GaussianFlow(), calls, DifferentiableCache(), noise, LABELS, guidance))
+    weights = torch.tensor(guidance or [1.0] * 4)[:, None, None]
+    mean = 0.25 + weights * (GaussianFlow.means[LABELS][:, None, None, None] - 0.25)
+    return (drawn - (mean + 0.5 * noise)).abs().max().item()
+
+
+def test_the_solver_converges_at_first_order_on_a_gaussian_flow():
+    assert solver_error(200) < 0.015
+    assert solver_error(50) / solver_error(100) == pytest.approx(2, rel=0.05)
+
+
+def test_guidance_moves_each_patch_by_its_own_weight():
+    assert solver_error(200, guidance=[1.0, 1.5, 2.0, 3.0]) < 0.015
