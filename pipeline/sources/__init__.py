@@ -1,1 +1,6 @@
 """Readers for users' real images."""
+
+from .reading import read_images
+from .source import Source, open_source
+
+__all__ = ["Source", "open_source", "read_images"]

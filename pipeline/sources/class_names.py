@@ -1,0 +1,74 @@
+"""`data.class_names`: the label space, and where a source's own classes lie in it."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import PipelineError
+from .collection import MAX_CLASSES
+
+MAX_BYTES = 16 * 2**20
+
+_WORDNET = re.compile(r"(n\d{8})(?:[\s,:]+(.*))?")
+
+
+class ClassName(NamedTuple):
+    name: str
+    wordnet: str | None  # ImageNet's folders are named by it
+
+
+def read_class_names(given: str | tuple[str, ...]) -> list[ClassName]:
+    lines = _lines(Path(given).expanduser()) if isinstance(given, str) else given
+    classes = []
+    for line in filter(None, (unicodedata.normalize("NFC", " ".join(line.split())) for line in lines)):
+        match = _WORDNET.fullmatch(line)
+        classes.append(ClassName(match[2] or match[1], match[1]) if match else ClassName(line, None))
+    if not 1 <= len(classes) <= MAX_CLASSES:
+        raise PipelineError(f"data.class_names lists {len(classes):,} classes. Give 1 to {MAX_CLASSES:,}, one a line.")
+    return classes
+
+
+def folder_labels(folders: tuple[str, ...], classes: list[ClassName]) -> list[int]:
+    """By name. Where no name matches, in order if there are as many folders as classes, or else by their numbers."""
+    known = defaultdict(set)
+    for label, (name, wordnet) in enumerate(classes):
+        for key in name, _plain(name), wordnet:
+            known[key].add(label)
+    matches = {folder: known.get(folder) or known.get(_plain(folder)) or set() for folder in folders}
+    if not any(matches.values()):
+        numbers = all(folder.isdecimal() for folder in folders)
+        if len(folders) == len(classes) and (numbers or not any(wordnet for _, wordnet in classes)):
+            return list(range(len(folders)))
+        if numbers and max(map(int, folders)) < len(classes):
+            return [int(folder) for folder in folders]
+    for folder, labels in matches.items():
+        if len(labels) != 1:
+            problem = f"{len(labels)} classes" if labels else f"none of the {len(classes):,} classes"
+            raise PipelineError(
+                f"The folder {folder} matches {problem} in data.class_names. List it once, or rename the folder."
+            )
+    return [min(labels) for labels in matches.values()]
+
+
+def _plain(name: str) -> str:
+    return name.casefold().replace("_", " ")
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise PipelineError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for data.class_names.")
+        text = content.decode("utf-8-sig")
+    except OSError as error:
+        raise PipelineError(
+            f"Cannot read data.class_names {path}: {error.strerror}. Give a file, or a list such as [cat, dog]."
+        ) from None
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text or path.suffix.lower() == ".json":
+        raise PipelineError(f"data.class_names {path} is not plain UTF-8 text. Save it as that, with one class a line.")
+    return text.splitlines()

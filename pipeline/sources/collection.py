@@ -1,0 +1,29 @@
+"""What each kind of source provides: its items, as they lie on disk."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+from PIL.Image import Image
+
+MAX_CLASSES = 100_000
+
+
+class Collection(ABC):
+    labels: np.ndarray
+    """One for each item. All are 0 where there are no classes."""
+    names: tuple[str, ...] | None
+    """What the collection calls each label. None where it has no classes."""
+    numbered: bool = True
+    """Whether the labels are written in the data, rather than given out in the order of `names`."""
+
+    @abstractmethod
+    def digest(self) -> str:
+        """Of every item's content, in order."""
+
+    @abstractmethod
+    def image(self, index: int) -> Image:
+        """Grey or RGB. Raises `Unreadable`. Several threads call it at once."""
+
+    @abstractmethod
+    def item_name(self, index: int) -> str:
+        """How a user finds the item, within the source."""

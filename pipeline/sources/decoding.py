@@ -1,0 +1,77 @@
+"""From an image file, however it was saved, to the square of pixels that a model sees."""
+
+import errno
+import warnings
+from typing import BinaryIO
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+SUFFIXES = frozenset("jpg jpeg jpe jfif png webp avif bmp gif tif tiff ppm pgm".split())  # noqa: SIM905
+MAX_PIXELS = 120_000_000
+
+# Only the formats that those suffixes name. For some others, such as EPS, Pillow would run a program.
+_FORMATS = sorted({name for suffix, name in Image.registered_extensions().items() if suffix[1:] in SUFFIXES})
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
+
+
+class Unreadable(Exception):
+    """One item is no usable image. The others may be."""
+
+
+def decode(file: BinaryIO) -> Image.Image:
+    """Upright, 8 bits deep, and grey or RGB. What is transparent becomes white."""
+    try:
+        image: Image.Image = Image.open(file, formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith(("I", "F")):
+            return _eight_bits(np.asarray(image))
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image if image.mode in ("L", "RGB") else image.convert("RGB")
+    except UnidentifiedImageError:
+        raise Unreadable("not an image") from None
+    except Image.DecompressionBombError:
+        raise Unreadable(f"over the limit of {MAX_PIXELS:,} pixels") from None
+    except Exception as error:  # Pillow's decoders raise many kinds
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (None, errno.EINVAL):
+            raise  # the machine's fault, not the file's
+        raise Unreadable(str(error) or type(error).__name__) from None
+
+
+def fit(image: Image.Image, image_shape: tuple[int, ...], pad: bool) -> np.ndarray:
+    """uint8 (C, H, W)."""
+    channels, side, _ = image_shape
+    square = (_padded if pad else _centre_crop)(image, side).convert("L" if channels == 1 else "RGB")
+    return np.asarray(square).reshape(side, side, channels).transpose(2, 0, 1)
+
+
+def _centre_crop(image: Image.Image, side: int) -> Image.Image:
+    """ADM's, on which ImageNet's reference statistics rest: box halvings, a bicubic resize, then the middle."""
+    while min(image.size) >= 2 * side:
+        image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
+    scale = side / min(image.size)
+    width, height = round(image.width * scale), round(image.height * scale)
+    if width * height > MAX_PIXELS:
+        raise Unreadable(f"so narrow that, enlarged, it is over the limit of {MAX_PIXELS:,} pixels")
+    left, top = (width - side) // 2, (height - side) // 2
+    return image.resize((width, height), Image.Resampling.BICUBIC).crop((left, top, left + side, top + side))
+
+
+def _padded(image: Image.Image, side: int) -> Image.Image:
+    if (scale := side / max(image.size)) < 1:
+        size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+        image = image.resize(size, Image.Resampling.BICUBIC)
+    square = Image.new(image.mode, (side, side))
+    square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
+    return square
+
+
+def _eight_bits(values: np.ndarray) -> Image.Image:
+    """Pillow's own conversion would clip 16-bit grey to white."""
+    if values.dtype.kind == "f" or values.min() < 0 or values.max() > 0xFFFF:
+        raise ValueError("its pixels are not 8-bit or 16-bit whole numbers")
+    return Image.fromarray((values >> 8).astype(np.uint8))

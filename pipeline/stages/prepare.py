@@ -1,0 +1,180 @@
+"""Real images into WebDataset shards: pixels, or an autoencoder's latents and enough pixels to score against."""
+
+import math
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from rich.filesize import decimal
+
+from ...models.autoencoder import Autoencoder, describe_autoencoder
+from ...models.pixels import from_uint8
+from ...storage.artifacts import Artifact
+from ...storage.documents import content_hash
+from ...storage.images import ImageLayout, ImageStore
+from .. import geometry
+from ..errors import PipelineError
+from ..pictures import picture_grid, showcase_labels
+from ..progress import Progress, progress
+from ..sources import Source, open_source
+from ..sources.reading import Batch, read_batches
+from ..stage import Inputs, Stage, Work
+
+IMAGES_BESIDE_LATENTS = 50_000
+MAX_SHARD_BYTES = 2**31
+_TAR_BYTES_A_ROW = 3200  # at most: three headers, the label, the checksum and padding
+
+
+class Prepare(Stage):
+    name = "prepare"
+    unit = "images"
+
+    @property
+    def source(self) -> Source:
+        return open_source(self.config.data)
+
+    def skipped(self) -> str | None:
+        return "data.source is not set" if self.config.data.source is None else None
+
+    def needs(self) -> tuple[str, ...]:
+        return ()
+
+    def check(self) -> None:
+        data, source = self.config.data, self.source
+        if data.class_names is not None and data.labelled and not source.labelled:
+            raise PipelineError(
+                f"data.class_names is set, but {source.name} has no classes. Give it labels, or a folder for each "
+                "class, or set data.class_names=null."
+            )
+        if (teacher := geometry.outside_teacher(self.config)) and len(teacher.classes) > 1:
+            _check_same_classes(source, teacher.classes)
+        row = math.prod(geometry.space(self.config).image_shape)
+        if row * min(data.shard_size, len(source)) > MAX_SHARD_BYTES:
+            raise PipelineError(
+                f"A shard of these images would take over {decimal(MAX_SHARD_BYTES)}, and is made in memory. "
+                f"Set data.shard_size={MAX_SHARD_BYTES // row} or less."
+            )
+
+    def settings(self, inputs: Inputs) -> dict[str, Any]:
+        data, space = self.config.data, geometry.space(self.config)
+        settings = {
+            "data.source": self.source.fingerprint,
+            "data.limit": len(self.source),
+            "data.class_names": content_hash(self.source.classes),
+            "data.channels": space.image_shape[0],
+            "data.size": space.image_shape[1],
+            "data.pad": data.pad,
+            "data.shard_size": data.shard_size,
+        }
+        if space.autoencoder is not None:  # pixels are mirrored as they are read
+            settings |= {
+                "data.autoencoder": describe_autoencoder(space.autoencoder).fingerprint,
+                "data.flip": data.flip,
+            }
+        return settings
+
+    def total(self) -> int:
+        return len(self.source)
+
+    def disk(self) -> int:
+        data, space, count = self.config.data, geometry.space(self.config), self.total()
+        image = math.prod(space.image_shape) + _TAR_BYTES_A_ROW
+        if space.autoencoder is None:
+            return count * image
+        latent = 2 * (1 + data.flip) * math.prod(space.shape) + _TAR_BYTES_A_ROW
+        return count * latent + min(count, IMAGES_BESIDE_LATENTS + data.shard_size) * image
+
+    def run(self, work: Work) -> None:
+        ranks, source, space = work.ranks, self.source, geometry.space(self.config)
+        size, count = self.config.data.shard_size, len(source)
+        layout = ImageLayout(space.image_shape, space.shape if space.autoencoder else None, source.classes, size)
+        if len(set(ranks.gather(source.fingerprint))) > 1:
+            raise PipelineError(f"The processes see different files in {source.name}. Give them all the same copy.")
+        store = ImageStore.create(work.artifact.folder, layout, count)
+        spans = [range(count)[shard * size :][:size] for shard in ranks.agree(store.missing())]
+        mine = spans[ranks.index :: ranks.count]
+        autoencoder = None
+        if space.autoencoder is not None and mine:
+            autoencoder = Autoencoder.load(space.autoencoder).to(ranks.device, ranks.dtype)
+
+        with progress(self.name, count, count - sum(map(len, spans)), shown=ranks.first) as bar:
+            batches = read_batches(source, space.image_shape, mine)
+            for shard, parts in groupby(batches, key=lambda batch: batch.span.start // size):
+                self._write(store, shard, _counted(parts, bar, ranks.count), autoencoder)
+            ranks.wait()
+            bar.advance(count - bar.done)
+        if ranks.first:
+            self._finish(work, ImageStore.open(work.artifact.folder))
+
+    def summary(self, artifact: Artifact) -> str:
+        store = ImageStore.open(artifact.folder)
+        classes, skipped = len(store.layout.classes), store.skipped()
+        text = f"{len(store):,} images " + (f"in {classes:,} classes." if classes > 1 else "without classes.")
+        if skipped:
+            more = f"; and {len(skipped) - 5:,} more" if skipped[5:] else ""
+            text += f" {len(skipped):,} could not be read: {'; '.join(skipped[:5])}{more}."
+        return text
+
+    def _write(self, store: ImageStore, shard: int, batches: Iterator[Batch], autoencoder: Autoencoder | None) -> None:
+        keeps_pixels = autoencoder is None or shard * store.layout.shard_size < IMAGES_BESIDE_LATENTS
+        images, latents, labels, skipped = [], [], [], []
+        for batch in batches:
+            labels.append(batch.labels)
+            skipped += batch.skipped
+            if keeps_pixels:
+                images.append(batch.images)
+            if autoencoder is not None and len(batch.images):
+                latents.append(_encode(autoencoder, batch.images, self.config.data.flip))
+        store.write(shard, _joined(images), np.concatenate(labels), _joined(latents), skipped)
+
+    def _finish(self, work: Work, store: ImageStore) -> None:
+        if not len(store):
+            raise PipelineError(f"No image in {self.source.name} can be read, such as {store.skipped()[0]}.")
+        work.tracker.metrics({"images": len(store), "skipped": len(store.skipped())})
+        labels, columns = showcase_labels(len(store.layout.classes), store.layout.image_shape[-1])
+        if shown := min(len(labels), store.image_count):
+            images, _ = store.read_images(np.arange(shown))
+            work.tracker.image("real", picture_grid(torch.from_numpy(images), columns))
+        # Not the shards' bytes: latents differ in their last bits between devices, so remaking one damaged shard
+        # would disown everything trained on the store.
+        made_from = {key: value for key, value in work.artifact.settings.items() if key != "data.shard_size"}
+        lost = store.skipped()
+        work.artifact.finish(
+            digest=content_hash([made_from, len(store), store.image_count]), images=len(store), skipped=len(lost)
+        )
+
+
+def _check_same_classes(source: Source, classes: tuple[str, ...]) -> None:
+    remedy = "Set data.class_names to a list or file of the teacher's classes, in the order of its labels."
+    if not source.labelled:
+        raise PipelineError(
+            f"The teacher has {len(classes):,} classes, but {source.name} has none. Give it labels, or a folder for "
+            "each class, or set data.source=null to distil without real images."
+        )
+    if len(source.classes) != len(classes):
+        raise PipelineError(
+            f"The teacher has {len(classes):,} classes, but {source.name} has {len(source.classes):,}. {remedy}"
+        )
+    if source.classes != classes and sorted(source.classes) == sorted(classes):
+        raise PipelineError(f"{source.name} has the teacher's classes in another order. {remedy}")
+
+
+def _counted(batches: Iterator[Batch], bar: Progress, ranks: int) -> Iterator[Batch]:
+    """The other ranks go at about this one's pace."""
+    for batch in batches:
+        yield batch
+        bar.advance(min(len(batch.span) * ranks, bar.total - bar.done))
+
+
+@torch.inference_mode()
+def _encode(autoencoder: Autoencoder, images: np.ndarray, flip: bool) -> np.ndarray:
+    """(n, views, C, h, w). A mirrored latent is not the latent of the mirrored image, so both are encoded."""
+    pixels = from_uint8(torch.from_numpy(images))
+    views = [pixels, pixels.flip(-1)] if flip else [pixels]
+    return torch.stack([autoencoder.encode(view) for view in views], dim=1).cpu().numpy()
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray | None:
+    return np.concatenate(parts) if parts else None
