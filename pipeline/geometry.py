@@ -141,6 +141,11 @@ def parameter_count(size: Size) -> int:
     return size.width * (size.depth * 18 * size.width + 3 * size.width + 2048)
 
 
+def training_bytes(size: Size) -> int:
+    """Three checkpoints at the moment of pruning, each with weights, average and Adam's moments; and two models."""
+    return 4 * parameter_count(size) * (3 * 4 + 2)
+
+
 def _grid(section: str, shape: tuple[int, int, int], cell: int | None, token: int) -> Grid:
     channels, size, _ = shape
     try:

@@ -55,8 +55,9 @@ class Standing:
         if self.artifact.manifest():
             return f"{self.artifact.status().done:,} of {self.stage.total():,} {self.stage.unit} are done"
         others = self.stage.job.workdir.artifacts(self.stage.name)
-        differences = min((other.differences(self.artifact) for other in reversed(others)), key=len, default=None)
-        return "it has not run yet" if differences is None else "settings differ (" + "; ".join(differences) + ")"
+        artifact = self.artifact
+        nearest = min(reversed(others), key=lambda other: len(other.differences(artifact)), default=None)
+        return "it has not run yet" if nearest is None else self.stage.explain(nearest, artifact)
 
 
 def standings(job: Job, name: str = "evaluate") -> dict[str, Standing]:

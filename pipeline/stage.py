@@ -1,5 +1,6 @@
 """What every stage tells the runner, and what it is given."""
 
+import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -62,6 +63,11 @@ class Stage(ABC):
     def finished(self, artifact: Artifact) -> bool:
         return artifact.complete
 
+    def explain(self, other: Artifact, artifact: Artifact) -> str:
+        """Why `other`, the nearest that exists, cannot stand for `artifact`."""
+        differences = [re.sub(r"\b([0-9a-f]{8})[0-9a-f]{8,}\b", r"\1", line) for line in other.differences(artifact)]
+        return f"settings differ ({'; '.join(differences)})"
+
     def summary(self, artifact: Artifact) -> str:
         """What to show the user of a finished artifact."""
         return ""
@@ -72,6 +78,12 @@ def content(artifact: Artifact) -> str:
     manifest = artifact.manifest()
     assert manifest is not None and manifest.digest is not None
     return manifest.digest
+
+
+def differ_only_in_steps(one: Artifact, other: Artifact) -> bool:
+    """Whether the longer of two training runs passes through the shorter."""
+    length = {f"{one.stage}.steps": None}
+    return one.stage == other.stage and one.settings | length == other.settings | length
 
 
 def dotted(section: str, values: dict[str, Any]) -> dict[str, Any]:

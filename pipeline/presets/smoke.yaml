@@ -33,3 +33,5 @@ adversarial:
   log_every: 1
 evaluate:
   samples: 40
+compute:
+  precision: float32

@@ -1,0 +1,42 @@
+"""The command line. Commands import what they need when they run, so that `--help` and `status` answer at once."""
+
+import logging
+import os
+import sys
+
+import typer
+
+from ..pipeline.errors import USER_ERRORS
+from . import bench, models, stages, workdir
+
+app = typer.Typer(
+    help="Distil a 50-step image generator into one that draws patch by patch in 5, 4, 3 and 2 steps.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for group in (stages, workdir, models, bench):
+    app.add_typer(group.app)
+
+
+class _Lines(logging.Handler):
+    """Looks `sys.stderr` up for every line: a progress bar replaces it, to keep the lines above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING or os.environ.get("RANK", "0") == "0":
+            print(self.format(record), file=sys.stderr, flush=True)
+
+
+def main() -> None:
+    handler = _Lines()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    log = logging.getLogger("xyzflow")
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        app(prog_name="xyzflow")
+    except USER_ERRORS as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,70 @@
+"""Commands on models and samples."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from ...pipeline.errors import PipelineError
+from .options import ModelName
+
+app = typer.Typer()
+
+
+@app.command()
+def sample(
+    model: ModelName,
+    labels: Annotated[str | None, Option(help="Class numbers or names, such as 3,7. By default a spread.")] = None,
+    seed: int = 0,
+    repeat: Annotated[int, Option(min=1, max=1000, help="Images for each label.")] = 1,
+    guidance: Annotated[float | None, Option(help="For a teacher; a student has it built in.")] = None,
+    out: Annotated[Path, Option(help="The picture to write.")] = Path("grid.png"),
+) -> None:
+    """Draw images into one picture."""
+    from PIL import Image
+
+    if Image.registered_extensions().get(out.suffix.lower()) not in ("PNG", "JPEG", "WEBP"):
+        raise PipelineError(f"--out must end in .png, .jpg or .webp, unlike {out}.")
+    from ... import load
+    from ...models.hardware import best_device, best_dtype
+    from ...pipeline.pictures import picture_grid, showcase_labels
+
+    device = best_device()
+    loaded = load(model, device, best_dtype(device))
+    if labels is None:
+        spread, columns = showcase_labels(len(loaded.classes), loaded.grid.size * (8 if loaded.autoencoder else 1))
+        asked: list[int | str] = list(spread)
+    else:
+        asked = [label for label in labels.split(",") if label.strip()]
+        columns = len(asked) if repeat > 1 and len(asked) > 1 else 0
+    picture = picture_grid(loaded.sample(asked * repeat, seed, guidance=guidance), columns)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        picture.save(out)
+    except OSError as error:
+        raise PipelineError(f"Cannot write {out}: {error.strerror or error}. Choose another --out.") from None
+    print(out)
+
+
+@app.command()
+def export(model: ModelName, out: Annotated[Path, Argument(metavar="OUT", help="A new folder.")]) -> None:
+    """Write a model as a diffusers pipeline."""
+    from ...pipeline import export as exporting
+
+    exporting.export(model, out)
+    print(out)
+
+
+@app.command("import-xar")
+def import_xar(
+    checkpoint: Annotated[Path, Argument(metavar="CHECKPOINT", help="A released or training checkpoint of xAR.")],
+    out: Annotated[Path, Argument(metavar="OUT", help="A new folder for the MODEL.")],
+    vae: Annotated[Path | None, Option(metavar="CHECKPOINT", help="KL-16, to turn latents into images.")] = None,
+    class_names: Annotated[str | None, Option(metavar="FILE", help="One class a line.")] = None,
+) -> None:
+    """Convert an xAR checkpoint into a teacher."""
+    from ...models import xar
+
+    xar.import_xar(checkpoint, out, vae, class_names)
+    print(out)

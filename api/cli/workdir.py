@@ -1,0 +1,90 @@
+"""Commands that look after a work directory."""
+
+import json
+import shlex
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from ...pipeline.errors import PipelineError
+from .options import ConfigName, Overrides, WorkdirArgument, WorkdirOption
+from .stages import HELP
+
+app = typer.Typer()
+
+
+@app.command()
+def plan(
+    config: ConfigName,
+    workdir: WorkdirOption,
+    overrides: Overrides = None,
+    probe: Annotated[bool, Option(help="Time a few steps of each stage on this machine.")] = True,
+) -> None:
+    """Say what is reused and what runs: disk, memory, time."""
+    from ...pipeline.job import Job
+    from ...pipeline.planning import describe_plan
+
+    print(describe_plan(Job.open(config, workdir, overrides or ()), probe))
+
+
+@app.command()
+def status(workdir: WorkdirArgument, as_json: Annotated[bool, Option("--json", help="For scripts.")] = False) -> None:
+    """List every stage's work, oldest first."""
+    from ...storage.artifacts import Workdir
+
+    place = Workdir(workdir)
+    if not place.folder.exists():
+        raise PipelineError(f"{place} does not exist. Give the --workdir of a run.")
+    rows = [artifact.status() for artifact in place.artifacts() if artifact.stage in HELP]
+    if as_json:
+        keys = ("stage", "state", "path", "done", "total")
+        print(json.dumps([{key: getattr(row, key) for key in keys} for row in rows], indent=1))
+        return
+    for row in rows:
+        count = f"{row.done:,}/{row.total:,}" if row.total else ""
+        print(f"{row.stage:<12}{row.state:<9}{count:>20}  {row.path}" + (f"\n    {row.error}" if row.error else ""))
+    if not rows:
+        print(f"No stage has run in {place} yet.")
+
+
+@app.command()
+def verify(
+    workdir: WorkdirArgument,
+    repair: Annotated[bool, Option("--repair", help="Remove what is damaged, so that a rerun makes it again.")] = False,
+) -> None:
+    """Check every stored byte. Exit 1 on damage."""
+    from ...storage import verify as checks
+
+    found = checks.verify(workdir, repair)
+    for damage in found:
+        print(damage)
+    if not found:
+        print("No damage found.")
+    elif repair:
+        print("The damaged pieces are removed. Run your command again to remake them.")
+    else:
+        print(f"To remove the damaged pieces, run: {shlex.join(['xyzflow', 'verify', workdir, '--repair'])}")
+        raise typer.Exit(1)
+
+
+@app.command()
+def clean(
+    configs: Annotated[list[str], Argument(metavar="CONFIG...", help="The configs whose work is to be kept.")],
+    workdir: WorkdirOption,
+    overrides: Overrides = None,
+    delete: Annotated[bool, Option("--delete", help="Delete what is listed.")] = False,
+) -> None:
+    """List the artifacts that these configs no longer use."""
+    from rich.filesize import decimal
+
+    from ...pipeline.cleaning import remove, unused
+    from ...pipeline.job import Job
+
+    found = unused([Job.open(config, workdir, overrides or ()) for config in configs])
+    for artifact, size, why in found:
+        print(f"{decimal(size):>10}  {artifact.folder}  {why}")
+        if delete:
+            remove(artifact)
+    total = decimal(sum(size for _, size, _ in found))
+    print("Everything is in use." if not found else f"Deleted {total}." if delete else f"Add --delete to free {total}.")

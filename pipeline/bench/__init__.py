@@ -1,0 +1,1 @@
+"""`xyzflow bench`: speed against the limit of the hardware."""

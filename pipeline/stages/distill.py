@@ -1,0 +1,93 @@
+"""Regression from the store: the student learns the teacher's shortcuts."""
+
+import logging
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from ...models.model import Model
+from ...models.model_folder import WEIGHTS
+from ...models.schedule import Schedule
+from ...models.teachers.patchwise import PatchwiseTeacher
+from ...models.transformer import Transformer
+from ...storage.artifacts import Artifact
+from ...storage.documents import content_hash
+from ...storage.folder import Folder
+from ...storage.trajectories import TrajectoryStore
+from ..errors import PipelineError
+from ..geometry import student_design, training_bytes
+from ..stage import Inputs, Stage, Work, dotted
+from ..teachers import class_names, load_teacher
+from ..training.regression import Regression, held_out_count
+from ..training.seeding import seeded
+from ..training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+class Distill(Stage):
+    name, unit = "distill", "steps"
+
+    def needs(self) -> tuple[str, ...]:
+        return ("teacher", "generate")
+
+    def check(self) -> None:
+        student_design(self.config)
+
+    def settings(self, inputs: Inputs) -> dict[str, Any]:
+        config, design, store = self.config, student_design(self.config), inputs["generate"].settings
+        named = design.start in ("teacher", "scratch")
+        student = asdict(design.context) | {
+            "schedule": config.student.schedule,
+            "size": asdict(design.size),
+            "cell": design.grid.cell,
+            "token": design.grid.token,
+            "init_from": design.start if named else content_hash(Folder(design.start).fingerprint(WEIGHTS)),
+        }
+        # The trajectories' content, without how they are stored.
+        trajectories = {key: store[key] for key in ("seed", "teacher", "generate.steps", "generate.guidance")}
+        return {
+            **dotted("distill", config.distill.recipe() | {"held_out": held_out_count(config)}),
+            **dotted("student", student),
+            **trajectories,
+            "generate.count": config.generate.count,
+            "classes": content_hash(class_names(config)),
+        }
+
+    def total(self) -> int:
+        return self.config.distill.steps
+
+    def disk(self) -> int:
+        return training_bytes(student_design(self.config).size)
+
+    def run(self, work: Work) -> None:
+        Trainer(self.objective(work), work, self.job.workdir).run()
+
+    def objective(self, work: Work) -> Regression:
+        store = TrajectoryStore.open(work.inputs["generate"].folder)
+        return Regression(self._student(work), store, self.config.distill, self.config, work.ranks)
+
+    def summary(self, artifact: Artifact) -> str:
+        return f"The student is {artifact.folder}"
+
+    def _student(self, work: Work) -> Model:
+        config, design, classes = self.config, student_design(self.config), class_names(self.config)
+        teacher = load_teacher(config, work.inputs["teacher"])
+        with seeded(config.seed), torch.device("cpu" if design.start == "scratch" else "meta"):
+            network = Transformer(design.size, design.grid, len(classes))
+        if design.start == "scratch":
+            log.info("distill: the student starts from random weights.")
+        else:
+            own = design.start == "teacher" and isinstance(teacher, PatchwiseTeacher)
+            origin = teacher.model if own else Model.load(design.start)  # type: ignore[attr-defined]
+            if len(origin.classes) != len(classes):
+                raise PipelineError(
+                    f"student.init_from has {len(origin.classes)} classes and the teacher {len(classes)}. "
+                    "Name another model, or set student.init_from=scratch."
+                )
+            weights = {name: value.clone() for name, value in origin.network.state_dict().items()}
+            network.load_state_dict(weights, assign=True)
+        times = tuple(teacher.times(config.generate.steps))
+        schedule = Schedule.snapped(config.student.schedule, times)
+        return Model(network, schedule, design.context, classes, teacher_times=times, autoencoder=teacher.autoencoder)

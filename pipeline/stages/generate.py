@@ -1,0 +1,177 @@
+"""The teacher's guided ODE trajectories, shard by shard."""
+
+import logging
+import math
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...models.noise import balanced_labels, starting_noise
+from ...models.pixels import to_uint8
+from ...models.schedule import teacher_states
+from ...models.teachers.base import Teacher
+from ...storage.artifacts import Artifact
+from ...storage.trajectories import Layout, TrajectoryStore
+from ..errors import PipelineError
+from ..geometry import space, student_design, teacher_guidance
+from ..pictures import picture_grid
+from ..progress import Progress, progress
+from ..stage import Inputs, Stage, Work, content
+from ..teachers import load_teacher
+
+log = logging.getLogger(__name__)
+
+MAX_SHARD_BYTES = 2 * 2**30
+MAX_SHARDS = 100_000
+SECONDS_BETWEEN_LOOKS = 1.0
+
+
+class Generate(Stage):
+    name, unit, shared = "generate", "trajectories", True
+
+    def needs(self) -> tuple[str, ...]:
+        return ("teacher",)
+
+    def check(self) -> None:
+        teacher_guidance(self.config)
+        student_design(self.config)  # days of trajectories are no use to a student that cannot be built
+        size, count = self.config.generate.shard_size, self.total()
+        if min(size, count) * self._bytes() > MAX_SHARD_BYTES:
+            raise PipelineError(
+                f"A shard would be over 2 GB. Lower generate.shard_size to {MAX_SHARD_BYTES // self._bytes()}."
+            )
+        if count > size * MAX_SHARDS:
+            raise PipelineError(
+                f"That makes over {MAX_SHARDS:,} shards. Raise generate.shard_size to {-(-count // MAX_SHARDS)}."
+            )
+
+    def settings(self, inputs: Inputs) -> dict[str, Any]:
+        """Without the count: a store grows in place."""
+        generate = self.config.generate
+        return {
+            "seed": self.config.seed,
+            "teacher": content(inputs["teacher"]),
+            "generate.steps": generate.steps,
+            "generate.guidance": teacher_guidance(self.config),
+            "generate.shard_size": generate.shard_size,
+            "generate.format": generate.format,
+            "states": self._states(),
+        }
+
+    def total(self) -> int:
+        return self.config.generate.count
+
+    def disk(self) -> int:
+        return self.total() * (self._bytes() + (2560 if self.config.generate.format == "webdataset" else 16))
+
+    def finished(self, artifact: Artifact) -> bool:
+        manifest = artifact.manifest()
+        if manifest is None or manifest.total < self.total() or not (manifest.complete or manifest.digest):
+            return False
+        if not manifest.complete and manifest.total == self.total():
+            return False
+        return not TrajectoryStore.open(artifact.folder).missing(self.total())
+
+    def explain(self, other: Artifact, artifact: Artifact) -> str:
+        lacking = sorted(set(self._states()) - set(other.settings.get("states", self._states())))
+        if not lacking or len(other.differences(artifact)) > 1:
+            return super().explain(other, artifact)
+        schedule = ",".join(map(str, self.config.student.schedule))
+        own = set(lacking) <= set(teacher_states([self.config.student.schedule], self.config.generate.steps))
+        return (
+            f"{f'student.schedule {schedule}' if own else 'generate.schedules'} needs teacher steps "
+            f"{', '.join(map(str, lacking))}, which the existing store does not hold "
+            "(one store serves all the schedules listed in generate.schedules)"
+        )
+
+    def run(self, work: Work) -> None:
+        generate, ranks, count = self.config.generate, work.ranks, self.total()
+        teacher = load_teacher(self.config, work.inputs["teacher"]).to(ranks.device, ranks.dtype)
+        times = tuple(teacher.times(generate.steps)[state] for state in self._states())
+        layout = Layout(teacher.shape, self._states(), times, generate.shard_size, generate.format)
+        store = TrajectoryStore.create(work.artifact.folder, layout, count)
+
+        with progress(self.name, count, store.done(count), ranks.first) as bar, ThreadPoolExecutor(1) as writer:
+            # Shards that others hold are looked at again, since their holder may die.
+            while missing := [shard for shard in store.missing(count) if work.shards is None or shard in work.shards]:
+                offset = ranks.share(len(missing)).start
+                if not self._pass(missing[offset:] + missing[:offset], teacher, store, work, bar, writer):
+                    time.sleep(SECONDS_BETWEEN_LOOKS)
+            bar.advance(store.done(count) - bar.done)
+        ranks.wait()
+        if ranks.first and not store.missing(count):
+            self._show(teacher, store, work)
+            work.artifact.finish()
+
+    def draw(self, teacher: Teacher, rows: range, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The states and labels of these samples."""
+        noise = starting_noise("generate", self.config.seed, rows, teacher.shape)
+        labels = balanced_labels(rows, len(teacher.classes))
+        guidance, steps, keep = teacher_guidance(self.config), self.config.generate.steps, self._states()
+        with torch.no_grad():
+            states = teacher.trajectories(noise.to(device), labels.to(device), steps, guidance, keep)
+        if states.shape != (expected := (len(rows), len(keep), *teacher.shape)):
+            raise PipelineError(f"The teacher's `trajectories` must return {expected}, not {tuple(states.shape)}.")
+        return states.float().cpu(), labels
+
+    def summary(self, artifact: Artifact) -> str:
+        return f"{self.total():,} trajectories are in {artifact.folder}"
+
+    def _pass(
+        self,
+        shards: list[int],
+        teacher: Teacher,
+        store: TrajectoryStore,
+        work: Work,
+        bar: Progress,
+        writer: ThreadPoolExecutor,
+    ) -> bool:
+        """Make those of `shards` that nobody else is making, each written while the next is drawn."""
+        size, writing = self.config.generate.batch_size, None
+
+        def write(claim: ExitStack, shard: int, rows: range, parts: list[tuple[Tensor, Tensor]]) -> None:
+            with claim:
+                store.write(shard, rows, *(torch.cat(column).numpy() for column in zip(*parts, strict=True)))
+
+        looked = time.monotonic()
+        for shard in shards:
+            with ExitStack() as claim:
+                if not claim.enter_context(work.artifact.claim(shard)) or not (rows := store.rows(shard, self.total())):
+                    continue
+                started, parts = time.monotonic(), []
+                for start in range(0, len(rows), size):
+                    parts.append(self.draw(teacher, rows[start : start + size], work.ranks.device))
+                    bar.advance(len(parts[-1][1]))
+                    _settle(writing)
+                writing = writer.submit(write, claim.pop_all(), shard, rows, parts)
+            if work.ranks.first and time.monotonic() - looked > 10:  # count the other workers' shards too
+                _settle(writing)
+                bar.advance(store.done(self.total()) - bar.done)
+                looked = time.monotonic()
+            work.tracker.metrics({"trajectories_per_second": len(rows) / (time.monotonic() - started)}, bar.done)
+        _settle(writing)
+        return writing is not None
+
+    def _show(self, teacher: Teacher, store: TrajectoryStore, work: Work) -> None:
+        """The first trajectories, one a row, from noise to image."""
+        rows = min(self.total(), 10 if teacher.autoencoder is None else 1)
+        states = torch.from_numpy(store.read(torch.arange(rows).numpy())[0]).flatten(0, 1).float()
+        if teacher.autoencoder is not None:
+            states = torch.cat([teacher.autoencoder.decode(state[None]) for state in states])
+        work.tracker.image("trajectories", picture_grid(to_uint8(states), len(self._states())))
+
+    def _states(self) -> tuple[int, ...]:
+        generate = self.config.generate
+        return teacher_states([self.config.student.schedule, *generate.schedules], generate.steps)
+
+    def _bytes(self) -> int:
+        return 2 * len(self._states()) * math.prod(space(self.config).shape)
+
+
+def _settle(writing: Future[None] | None) -> None:
+    if writing is not None:
+        writing.result()

@@ -1,0 +1,23 @@
+"""The averaged weights, which are the ones that a stage delivers."""
+
+from copy import deepcopy
+from dataclasses import replace
+
+import torch
+
+from ...models.model import Model
+
+
+class Average:
+    def __init__(self, model: Model, decay: float) -> None:
+        self.decay = decay
+        self.model = replace(model, network=deepcopy(model.network).requires_grad_(False))
+        self.model.network.zero_grad()
+        self._source = list(model.network.parameters())
+        self._target = list(self.model.network.parameters())
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        # Without the warm-up, a short run's average would still be its start.
+        decay = min(self.decay, (1 + step) / (10 + step))
+        torch._foreach_lerp_(self._target, self._source, 1 - decay)  # type: ignore[arg-type]

@@ -1,0 +1,33 @@
+"""Training a patch-wise teacher, as xAR was trained."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...models.losses import flow_matching_loss
+from ...models.model import Model
+from ...models.noise import generator
+from ..config import Config
+from ..ranks import Ranks
+from .objective import Batch, Objective
+from .real import RealData
+
+
+class FlowMatching(Objective):
+    def __init__(self, model: Model, data: RealData, config: Config, ranks: Ranks) -> None:
+        super().__init__(model, config.teacher, config, ranks)
+        self.data, self.label_dropout = data, config.teacher.label_dropout
+
+    def batch(self, step: int) -> Batch:
+        grid, size, rows = self.model.grid, self.settings.batch_size, self.rows
+        random = generator("teacher", self.seed, step)
+        states, labels = self.data.read(self.indices(step, len(self.data)), random.random(size)[rows] < 0.5)
+        dropped = torch.from_numpy(random.random(size)[rows] < self.label_dropout)
+        logits = torch.from_numpy(random.standard_normal((size, grid.patches), np.float32)[rows])
+        noise = torch.from_numpy(random.standard_normal((size, *grid.shape), np.float32)[rows])
+        labels = labels.masked_fill(dropped, self.network.classes)
+        return {"data": states, "noise": noise, "labels": labels, "times": logits.sigmoid()}
+
+    def loss(self, batch: Batch) -> Tensor:
+        data, noise = self.model.grid.split(batch["data"]), self.model.grid.split(batch["noise"])
+        return flow_matching_loss(self.network, data, noise, batch["labels"], batch["times"])

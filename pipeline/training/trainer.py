@@ -1,0 +1,163 @@
+"""The loop that every objective shares: averaging, curves, validation, checkpoints and resuming."""
+
+import logging
+import math
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from ...storage.artifacts import CHECKPOINTS, Artifact, Workdir
+from ...storage.checkpoints import Checkpoints
+from ..errors import PipelineError
+from ..pictures import picture_grid, showcase_labels
+from ..progress import progress
+from ..stage import Work, differ_only_in_steps
+from ..stopping import STOPPED, stop_requests
+from .average import Average
+from .objective import Batch, Objective, Stateful
+from .optimiser import Diverged
+
+log = logging.getLogger(__name__)
+
+
+class Trainer:
+    def __init__(self, objective: Objective, work: Work, workdir: Workdir) -> None:
+        self.objective, self.settings, self.workdir = objective, objective.settings, workdir
+        self.artifact, self.ranks, self.tracker = work.artifact, work.ranks, work.tracker
+        self.name = self.artifact.stage
+        self.average = Average(objective.model, self.settings.ema)
+        self.best = deepcopy(self.average.model.network).cpu() if objective.score else None
+        self.checkpoints = Checkpoints(self.artifact.folder / CHECKPOINTS)
+        self.done = 0
+        self.curves: list[tuple[int, dict[str, float]]] = []
+
+    def run(self) -> None:
+        settings = self.settings
+        self._resume()
+        if self.done == 0 and self.objective.score:
+            self._validate()  # the starting weights are a candidate too
+        with stop_requests() as asked, progress(self.name, settings.steps, self.done, self.ranks.first) as bar:
+            window: list[dict[str, float]] = []
+            for batch, started in self._batches():
+                figures, stop = self._step(batch, started, asked.is_set())
+                bar.advance(loss=figures["loss"])
+                window.append(figures)
+                if self.done % settings.log_every == 0 or self.done == settings.steps:
+                    self._record({name: sum(row[name] for row in window) / len(window) for name in figures})
+                    window.clear()
+                if self.done % settings.validate_every == 0:
+                    self._validate()
+                if self.done % settings.checkpoint_every == 0 or self.done == settings.steps or stop:
+                    self._checkpoint()
+                if stop:
+                    log.warning(
+                        "%s: stopped at step %d, with a checkpoint. Run it again to go on.", self.name, self.done
+                    )
+                    raise SystemExit(STOPPED)
+        if settings.steps % settings.validate_every:
+            self._validate()  # after the checkpoint, since a longer run that starts from it would not validate here
+        if self.ranks.first:
+            self._finish()
+
+    def _batches(self) -> Iterator[tuple[Batch, float]]:
+        """Each batch is read while the step before it runs. With it comes the time at which the wait for it began."""
+        with ThreadPoolExecutor(1) as reader:
+            coming = reader.submit(self.objective.batch, self.done)
+            for step in range(self.done, self.settings.steps):
+                started = time.perf_counter()
+                batch, coming = coming.result(), reader.submit(self.objective.batch, step + 1)
+                yield batch, started
+
+    def _step(self, batch: Batch, started: float, stop: bool) -> tuple[dict[str, float], bool]:
+        waited = time.perf_counter() - started
+        try:
+            terms = {name: float(term) for name, term in self.objective.step(self.done, batch).items()}
+        except Diverged:
+            raise PipelineError(
+                f"{self.name} diverged at step {self.done + 1}: the loss or its gradient is not finite. The averaged "
+                f"weights and the checkpoints are unspoilt. Lower {self.name}.lr, or set compute.precision=float32."
+            ) from None
+        self.average.update(self.done)
+        self.done += 1
+        figures: Any = Counter()
+        reports = self.ranks.gather((terms, stop))
+        for other, _ in reports:
+            figures.update(other)
+        pace = {"seconds_per_step": time.perf_counter() - started, "seconds_waiting_for_data": waited}
+        return {**figures, **pace}, any(asked for _, asked in reports)
+
+    def _record(self, figures: dict[str, float]) -> None:
+        self.curves.append((self.done, figures))
+        self.tracker.metrics(figures, self.done)
+
+    def _validate(self) -> None:
+        model = self.average.model
+        if figures := self.objective.validate(model):
+            self._record(figures)
+        if self.best is not None and self._best_step() == self.done:
+            self.best.load_state_dict(model.network.state_dict())
+        if self.ranks.first:
+            if model.autoencoder is not None:
+                model.autoencoder.to(self.ranks.device)
+            labels, columns = showcase_labels(len(model.classes), model.grid.size * (8 if model.autoencoder else 1))
+            with self.ranks.autocast():
+                self.tracker.image("samples", picture_grid(model.sample(labels), columns), self.done)
+            self.artifact.update(done=self.done)
+
+    def _best_step(self) -> int:
+        name = self.objective.score
+        scores = [(row[name], step) for step, row in self.curves if name in row and math.isfinite(row[name])]
+        return min(scores, default=(0, 0))[1]
+
+    def _state(self) -> dict[str, Stateful]:
+        best: dict[str, Stateful] = {} if self.best is None else {"best": self.best}
+        return self.objective.state() | {"average": self.average.model.network} | best
+
+    def _checkpoint(self) -> None:
+        if self.ranks.first:
+            state = self._state().items()
+            tensors = {f"{owner}/{name}": value for owner, part in state for name, value in part.state_dict().items()}
+            self.checkpoints.save(self.done, tensors, {"curves": self.curves})
+            self.artifact.update(done=self.done)
+        self.ranks.wait()  # a launcher kills the other ranks as soon as one exits
+
+    def _resume(self) -> None:
+        """From the latest checkpoint of this run, or of one that differs from it only in length."""
+        steps = self.settings.steps
+        stores = [self.checkpoints, *(Checkpoints(other.folder / CHECKPOINTS) for other in self._relatives())]
+        stores.sort(key=lambda store: -max((step for step in store.steps() if step <= steps), default=0))
+        checkpoint = next(filter(None, (store.latest(at_most=steps) for store in stores)), None)
+        if checkpoint is not None:
+            for owner, part in self._state().items():
+                keys = [key for key in checkpoint.tensors if key.startswith(f"{owner}/")]
+                part.load_state_dict({key.removeprefix(f"{owner}/"): checkpoint.tensors[key] for key in keys})
+            self.done, self.curves = checkpoint.step, [(step, row) for step, row in checkpoint.meta["curves"]]
+            log.info("%s: going on from step %d.", self.name, self.done)
+        if len(set(self.ranks.gather(self.done))) > 1:
+            raise PipelineError("The processes see different checkpoints. Give all of them one shared work directory.")
+        for step, figures in self.curves:
+            self.tracker.metrics(figures, step)
+        if self.ranks.first:
+            self.artifact.update(done=self.done)
+
+    def _relatives(self) -> list[Artifact]:
+        others = (other for other in self.workdir.artifacts(self.name) if other.key != self.artifact.key)
+        return [other for other in others if differ_only_in_steps(other, self.artifact)]
+
+    def _finish(self) -> None:
+        model, kept = self.average.model, self.done
+        if self.best is not None:
+            kept = self._best_step()
+            model.network.load_state_dict(self.best.state_dict())
+            self.tracker.metrics({"best_step": kept}, self.done)
+            log.info("%s: keeping the weights of step %d, which validated best.", self.name, kept)
+        figures = {name: value for step, row in self.curves if step == kept for name, value in row.items()}
+        with tempfile.TemporaryDirectory() as scratch:
+            model.save(Path(scratch))
+            self.tracker.model(Path(scratch))
+            self.artifact.finish(Path(scratch), step=kept, figures=figures)
