@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from ...pipeline.errors import PipelineError
+from ..pipeline.errors import PipelineError
 from .options import ModelName
 
 app = typer.Typer()
@@ -26,9 +26,9 @@ def sample(
 
     if Image.registered_extensions().get(out.suffix.lower()) not in ("PNG", "JPEG", "WEBP"):
         raise PipelineError(f"--out must end in .png, .jpg or .webp, unlike {out}.")
-    from ... import load
-    from ...models.hardware import best_device, best_dtype
-    from ...pipeline.pictures import picture_grid, showcase_labels
+    from .. import load
+    from ..models.hardware import best_device, best_dtype
+    from ..pipeline.pictures import picture_grid, showcase_labels
 
     device = best_device()
     loaded = load(model, device, best_dtype(device))
@@ -50,7 +50,7 @@ def sample(
 @app.command()
 def export(model: ModelName, out: Annotated[Path, Argument(metavar="OUT", help="A new folder.")]) -> None:
     """Write a model as a diffusers pipeline."""
-    from ...pipeline import export as exporting
+    from ..pipeline import export as exporting
 
     exporting.export(model, out)
     print(out)
@@ -64,7 +64,7 @@ def import_xar(
     class_names: Annotated[str | None, Option(metavar="FILE", help="One class a line.")] = None,
 ) -> None:
     """Convert an xAR checkpoint into a teacher."""
-    from ...models import xar
+    from ..models import xar
 
     xar.import_xar(checkpoint, out, vae, class_names)
     print(out)

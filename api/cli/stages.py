@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from ...pipeline.errors import PipelineError
+from ..pipeline.errors import PipelineError
 from .options import ConfigName, Overrides, WorkdirOption
 
 app = typer.Typer()
@@ -26,11 +26,11 @@ HELP = {
 @app.command()
 def run(config: ConfigName, workdir: WorkdirOption, overrides: Overrides = None) -> None:
     """Run every stage, as a Prefect flow."""
-    from ...pipeline.job import Job
-    from ...pipeline.runner import check
+    from ..pipeline.job import Job
+    from ..pipeline.runner import check
 
     check(Job.open(config, workdir, overrides or ()))
-    from ...flows.end_to_end import run_pipeline
+    from ..flows.end_to_end import run_pipeline
 
     print(run_pipeline(config, workdir, overrides or [])[-1].summary)
 
@@ -38,10 +38,10 @@ def run(config: ConfigName, workdir: WorkdirOption, overrides: Overrides = None)
 def _run_stage(
     name: str, config: str, workdir: str, overrides: list[str] | None, with_inputs: bool, shards: range | None = None
 ) -> None:
-    from ...pipeline.job import Job
+    from ..pipeline.job import Job
 
     job = Job.open(config, workdir, overrides or ())
-    from ...pipeline.runner import run_stage
+    from ..pipeline.runner import run_stage
 
     if summary := run_stage(name, job, with_inputs=with_inputs, shards=shards).summary:
         print(summary)
@@ -80,6 +80,6 @@ def up(
     mlflow_port: Annotated[int, Option(min=1, max=65535)] = 5000,
 ) -> None:
     """Start Prefect, a worker and the MLflow UI."""
-    from ...flows import services
+    from ..flows import services
 
     services.up(workdir, prefect_port, mlflow_port)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from ...pipeline.errors import PipelineError
+from ..pipeline.errors import PipelineError
 from .options import ConfigName, Overrides, WorkdirArgument, WorkdirOption
 from .stages import HELP
 
@@ -22,8 +22,8 @@ def plan(
     probe: Annotated[bool, Option(help="Time a few steps of each stage on this machine.")] = True,
 ) -> None:
     """Say what is reused and what runs: disk, memory, time."""
-    from ...pipeline.job import Job
-    from ...pipeline.planning import describe_plan
+    from ..pipeline.job import Job
+    from ..pipeline.planning import describe_plan
 
     print(describe_plan(Job.open(config, workdir, overrides or ()), probe))
 
@@ -31,7 +31,7 @@ def plan(
 @app.command()
 def status(workdir: WorkdirArgument, as_json: Annotated[bool, Option("--json", help="For scripts.")] = False) -> None:
     """List every stage's work, oldest first."""
-    from ...storage.artifacts import Workdir
+    from ..storage.artifacts import Workdir
 
     place = Workdir(workdir)
     if not place.folder.exists():
@@ -54,7 +54,7 @@ def verify(
     repair: Annotated[bool, Option("--repair", help="Remove what is damaged, so that a rerun makes it again.")] = False,
 ) -> None:
     """Check every stored byte. Exit 1 on damage."""
-    from ...storage import verify as checks
+    from ..storage import verify as checks
 
     found = checks.verify(workdir, repair)
     for damage in found:
@@ -78,8 +78,8 @@ def clean(
     """List the artifacts that these configs no longer use."""
     from rich.filesize import decimal
 
-    from ...pipeline.cleaning import remove, unused
-    from ...pipeline.job import Job
+    from ..pipeline.cleaning import remove, unused
+    from ..pipeline.job import Job
 
     found = unused([Job.open(config, workdir, overrides or ()) for config in configs])
     for artifact, size, why in found:

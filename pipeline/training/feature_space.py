@@ -24,7 +24,7 @@ def pooled(features: list[Tensor]) -> Tensor:
 
 
 class FeatureSpace:
-    """Whitened on real data. It shares nothing with the evaluation's extractor, so choosing by it flatters no figure."""
+    """Whitened on real data. The evaluation uses other features, so choosing by these flatters no figure."""
 
     def __init__(self, teacher: Teacher, data: RealData, samples: int, seed: int, ranks: Ranks) -> None:
         self.teacher, self.samples, self.seed, self.ranks = teacher, samples, seed, ranks
