@@ -52,7 +52,7 @@ class Workdir:
 
     def artifacts(self, stage: str | None = None) -> list[Artifact]:
         """Oldest first. One whose manifest is damaged comes last, without settings, and its status says so."""
-        stages = [stage] if stage else [name for name, size in self.folder.entries().items() if size is None]
+        stages = [stage] if stage else filter(re.compile(r"[\w-]+").fullmatch, self.folder.list())
         found = []
         for name in stages:
             for key in filter(re.compile(f"[0-9a-f]{{{KEY_LENGTH}}}").fullmatch, (self.folder / name).list()):
@@ -109,6 +109,7 @@ class Artifact:
         outer, self._work = self._work, (lease, total)
         try:
             self.folder.sweep()
+            lease.sweep()
             with self._editing() as manifest:
                 manifest.complete &= total <= manifest.total
                 manifest.total, manifest.error = max(total, manifest.total), None
@@ -188,7 +189,7 @@ class Artifact:
         if lease.holders():
             return None
         shards.require(asked)
-        return asked
+        return manifest.done if manifest.done > asked and not shards.missing(manifest.done) else asked
 
     @contextmanager
     def _editing(self) -> Iterator[Manifest]:

@@ -7,6 +7,7 @@ import logging
 import re
 import secrets
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .documents import read_document, write_document
@@ -50,8 +51,9 @@ class Checkpoints:
         json.dumps(meta)  # fail before the long write
         target, token, files = self.at(step), secrets.token_hex(4), {}
         with in_turn(self.folder, "save"):
+            self.folder.sweep()
             for unfinished in set(self._begun()) - set(self.steps()):
-                self.at(unfinished).remove()
+                self._prune(unfinished)
             try:
                 # New names, so that an earlier checkpoint of this same step stays whole until it is replaced.
                 for number, part in enumerate(_parts(tensors)):
@@ -66,12 +68,12 @@ class Checkpoints:
                 raise
             write_document(target, METADATA, {"step": step, "files": files, "meta": meta})
             for name in set(target.list()) - {METADATA, *files}:
-                target.remove(name)
-            target.sweep()
+                with suppress(StorageError):  # they go with the rest when this step is pruned
+                    target.remove(name)
             self._damaged.discard(step)
             sound = [other for other in self.steps() if other <= step and other not in self._damaged]
             for old in [*self._damaged, *sound[: -self.keep]]:
-                self.remove(old)
+                self._prune(old)
             self._damaged.clear()
 
     def latest(self, at_most: int | None = None) -> Checkpoint | None:
@@ -96,9 +98,12 @@ class Checkpoints:
             return str(error)
         return None
 
-    def remove(self, step: int) -> None:
-        self.at(step).remove(METADATA)  # first, so that a kill leaves leftovers rather than damage
-        self.at(step).remove()
+    def _prune(self, step: int) -> None:
+        try:
+            self.at(step).remove(METADATA)  # first, so that a kill leaves leftovers rather than damage
+            self.at(step).remove()
+        except StorageError as error:  # NFS keeps a file that is still mapped; the next save tries again
+            log.warning("An old checkpoint stays for now. %s", error)
 
     def _begun(self) -> list[int]:
         return sorted(int(match[1]) for name in self.folder.list() if (match := re.fullmatch(r"step-(\d+)", name)))

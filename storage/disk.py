@@ -138,9 +138,12 @@ class Disk:
         with explained("read", path):
             return Path(path).exists()
 
-    def read(self, path: str) -> bytes:
-        with explained("read", path):
-            return Path(path).read_bytes()
+    def read(self, paths: Sequence[str]) -> list[bytes]:
+        contents = []
+        for path in paths:
+            with explained("read", path):
+                contents.append(Path(path).read_bytes())
+        return contents
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
         pieces = []
@@ -165,9 +168,6 @@ class Disk:
     def put(self, source: Path, path: str) -> None:
         with _replacing(Path(path)) as file, source.open("rb") as original:
             shutil.copyfileobj(original, file)
-
-    def get(self, path: str, target: Path) -> None:
-        self.put(Path(path), str(target))
 
     def entries(self, path: str) -> dict[str, int | None]:
         found: dict[str, int | None] = {}

@@ -85,7 +85,11 @@ class Folder:
 
     def read(self, name: str) -> bytes:
         """Raises MissingError where there is no such file."""
-        return self._system.read(self._at(name))
+        return self.read_all([name])[0]
+
+    def read_all(self, names: Sequence[str]) -> builtins.list[bytes]:
+        """Several small files, fetched together."""
+        return self._system.read([self._at(name) for name in names])
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> builtins.list[bytes]:
         """(name, start, length) each, fetched together. A piece is short where its file is short or missing."""
@@ -175,7 +179,7 @@ class Folder:
     @contextmanager
     def local(self, exclude: Collection[str] = ("checkpoints",)) -> Iterator[Path]:
         """The folder itself when it is local, and otherwise a temporary download without the names in `exclude`."""
-        if self.is_local:
+        if isinstance(self._system, Disk):
             yield self.path
             return
         with tempfile.TemporaryDirectory(prefix="xyzflow-") as directory:

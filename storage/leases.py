@@ -81,13 +81,23 @@ class Lease:
         else:
             self._lock.discard()
 
+    def sweep(self) -> None:
+        """Remove the announcements of the dead, whatever they held."""
+        for file in self._folder.list():
+            if self._holder(file) is None:
+                self._forget(file)
+
     def confirm(self) -> None:
         """Refuse to go on if another machine took over while this one could not reach the store."""
-        if self._lost:
+        if self._lost or self._taken_over():
             raise StorageError(
                 f"This process was silent for over {EXPIRY:.0f} s, and another took over its lease in {self._folder}. "
                 "Let that one finish, or run the same command again."
             )
+
+    def _taken_over(self) -> bool:
+        """A newcomer removes a lapsed announcement. Among shared holders that displaces nobody."""
+        return not (self._folder.is_local or self._shared or self._folder.exists(self._file))
 
     def _others(self) -> list[str]:
         return [file for file in self._folder.list() if file.startswith(self._prefix) and file != self._file]
@@ -96,12 +106,15 @@ class Lease:
         for file in self._others():
             who = self._holder(file)
             if who is None:
-                self._folder.remove(file)
-                with suppress(OSError):  # the token may be another user's
-                    self._lock_path(file).unlink()
+                self._forget(file)
             elif not (self._shared and "@shared@" in file):
                 return who
         return None
+
+    def _forget(self, file: str) -> None:
+        self._folder.remove(file)
+        with suppress(OSError):  # the token may be another user's
+            self._lock_path(file).unlink()
 
     def _lock_path(self, file: str) -> Path:
         if self._folder.is_local:
@@ -109,8 +122,9 @@ class Lease:
         return Path(tempfile.gettempdir(), f"xyzflow-lease-{file.rpartition('@')[2]}")
 
     def _holder(self, file: str) -> str | None:
-        with explained("check", self._lock_path(file)):
-            locked = is_locked(self._lock_path(file))
+        locked, path = None, self._lock_path(file)
+        with explained("check", path) if self._folder.is_local else suppress(PermissionError):
+            locked = is_locked(path)
         if locked is False or (locked is None and self._folder.is_local):
             return None
         try:
@@ -148,7 +162,7 @@ class Lease:
         last = time.time()
         while not self._released.wait(HEARTBEAT):
             try:
-                if not self._folder.exists(self._file):
+                if self._taken_over():
                     self._lost = True
                     return
                 self._folder.write_json(self._file, _note())

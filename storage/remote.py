@@ -22,7 +22,7 @@ T = TypeVar("T")
 PATIENCE = "XYZFLOW_STORAGE_PATIENCE"
 CREDENTIALS = "For S3, set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and, for your own server, AWS_ENDPOINT_URL."
 
-_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss"}  # no folders, and an object appears whole
+_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "memory"}  # no folders, and an object appears whole
 _FIRST_CONTACT = 15.0  # seconds: a server that has never answered is more likely mistyped than down
 _answered: set[str] = set()
 
@@ -76,7 +76,7 @@ class Remote:
             except FileNotFoundError as error:
                 _answered.add(self.protocol)
                 if action == "write":
-                    raise StorageError(f"Cannot write {url}: {_describe(error)}. Create the bucket first.") from None
+                    raise StorageError(f"Cannot write {url}: {_describe(error)}. Does its bucket exist?") from None
                 raise MissingError(f"Cannot {action} {url}: it does not exist.") from None
             except Exception as error:  # each driver has its own kinds of network error
                 failure = f"Cannot {action} {url}: {_describe(error)}."
@@ -86,6 +86,7 @@ class Remote:
                     raise StorageError(failure) from None
                 waited = time.monotonic() - started
                 if waited >= (_patience() if self.protocol in _answered else min(_patience(), _FIRST_CONTACT)):
+                    _answered.discard(self.protocol)  # tidying up after this error must not wait as long again
                     raise StorageError(
                         f"{failure} Gave up after {waited:.0f} s. Check the store's address and that it is up, "
                         "then run the same command again: finished work is kept."
@@ -104,29 +105,25 @@ class Remote:
             return False
         return True
 
-    def read(self, url: str) -> bytes:
-        # With a start, the object comes in one request, and so from one version of it.
-        return self._call("read", url, lambda fs, path: self._ranges(fs, [path], [0], [None], strict=True)[0])
+    def read(self, urls: Sequence[str]) -> list[bytes]:
+        # With a start, an object comes in one request, and so from one version of it.
+        return self._ranges([(url, 0, None) for url in urls], must_exist=True)
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
-        if not ranges:
-            return []
-        urls, starts, ends = zip(*((url, start, start + length) for url, start, length in ranges), strict=True)
+        return self._ranges([(url, start, start + length) for url, start, length in ranges], must_exist=False)
 
-        def read(fs: Any, path: str) -> list[bytes]:
-            return self._ranges(fs, [fs._strip_protocol(url) for url in urls], list(starts), list(ends), strict=False)
+    def _ranges(self, ranges: Sequence[tuple[str, int, int | None]], must_exist: bool) -> list[bytes]:
+        def read(fs: Any, _: str) -> list[bytes]:
+            urls, starts, ends = map(list, zip(*ranges, strict=True))
+            pieces = fs.cat_ranges([fs._strip_protocol(url) for url in urls], starts, ends, on_error="return")
+            for piece in pieces:
+                past_the_end = isinstance(piece, OSError) and piece.errno == errno.EINVAL
+                forgiven = past_the_end or (isinstance(piece, FileNotFoundError) and not must_exist)
+                if isinstance(piece, BaseException) and not forgiven:
+                    raise piece
+            return [b"" if isinstance(piece, BaseException) else piece for piece in pieces]
 
-        return self._call("read", urls[0], read)
-
-    @staticmethod
-    def _ranges(fs: Any, paths: list[str], starts: list[int], ends: list[int | None], strict: bool) -> list[bytes]:
-        pieces = fs.cat_ranges(paths, starts, ends, on_error="return")
-        for piece in pieces:
-            past_the_end = isinstance(piece, OSError) and piece.errno == errno.EINVAL
-            forgiven = past_the_end or (isinstance(piece, FileNotFoundError) and not strict)
-            if isinstance(piece, BaseException) and not forgiven:
-                raise piece
-        return [b"" if isinstance(piece, BaseException) else piece for piece in pieces]
+        return self._call("read", ranges[0][0], read) if ranges else []
 
     def _publish(self, url: str, send: Callable[[Any, str], object]) -> None:
         def publish(fs: Any, path: str) -> None:

@@ -138,10 +138,9 @@ class Shards:
         return damaged(self.folder, name, f"(shard {shard}) {problem}")
 
     def contents(self, records: list[Record]) -> list[dict[str, Any]]:
-        sizes = (self.folder / RECORDS).entries() if records[1:] else {}
         names = [record.name for record in records]
-        pieces = self.folder.read_ranges([(name, 0, sizes.get(name.partition("/")[2]) or 2**26) for name in names])
-        return [parse_document(self.folder, name, piece) for name, piece in zip(names, pieces, strict=True)]
+        contents = self.folder.read_all(names)
+        return [parse_document(self.folder, name, data) for name, data in zip(names, contents, strict=True)]
 
     def write(self, shard: int, items: int, files: dict[str, bytes], replaces: list[Record], **facts: Any) -> None:
         """Publish a shard. Wherever a kill falls, the shard is what it was before or the new one, never damaged."""

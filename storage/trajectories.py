@@ -97,7 +97,7 @@ class TrajectoryStore:
         self._shards.write(shard, len(states), self._format.encode(shard, states, labels), records)
 
     def read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """States (n, S, C, H, W) in float16 and labels in int64, in the order asked. Every row's checksum is checked."""
+        """States (n, S, C, H, W) in float16 and labels in int64, in the order asked, all checksummed."""
         room = self._room(int(np.max(indices, initial=0)) + 1)
         shards, rows = np.divmod(checked_indices(indices, room, "trajectory"), self.layout.shard_size)
         return self._format.read(self._shards, shards, rows)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .artifacts import CHECKPOINTS, WORK, Artifact, Workdir
-from .checkpoints import Checkpoints
+from .checkpoints import METADATA, Checkpoints
 from .errors import DamageError, StorageError
 from .folder import Folder
 from .leases import Lease
@@ -38,33 +38,35 @@ def verify(workdir: Workdir | Folder | str | os.PathLike[str], repair: bool = Fa
         raise StorageError(f"{workdir} does not exist. Give the work directory of a run.")
     found = []
     for artifact in workdir.artifacts():
-        lease = Lease(artifact.folder, WORK)
-        damage = None if lease.holders() else list(_inspect(artifact))
-        # Checking takes no lease, so it blocks no stage and works on a read-only copy. A stage may have started
-        # meanwhile, though, so what looks damaged is checked again, and under the lease if it is to be removed.
-        if damage and not repair:
-            damage = None if lease.holders() else list(_inspect(artifact))
-        elif damage:
-            damage = _repair(artifact, lease)
-        if damage is None:
+        findings = _repair(artifact) if repair else _check(artifact)
+        if findings is None:
             log.warning("%s is being written, and was not checked.", artifact.folder)
-        elif repair:
-            artifact.folder.sweep()
-        found += [item for item, _ in damage or []]
+        found += [damage for damage, _ in findings or []]
     return found
 
 
-def _repair(artifact: Artifact, lease: Lease) -> list[Finding] | None:
+def _check(artifact: Artifact) -> list[Finding] | None:
+    """Takes no lease, so it holds up no stage and works on a read-only copy."""
+    lease = Lease(artifact.folder, WORK)
+    if lease.holders():
+        return None
+    findings = list(_inspect(artifact))
+    return None if findings and lease.holders() else findings
+
+
+def _repair(artifact: Artifact) -> list[Finding] | None:
+    lease = Lease(artifact.folder, WORK)
     if lease.acquire():
         return None
     try:
+        artifact.folder.sweep()
         findings = list(_inspect(artifact))
         doomed = [name for _, names in findings for name in names]
-        # A checkpoint is not part of the result: a finished model stays finished without it.
-        output = [names for _, names in findings if not (names and names[0].startswith(f"{CHECKPOINTS}/"))]
         for name in doomed:  # first, since it frees space; a kill here leaves damage that the next check finds
             artifact.folder.remove(name)
-        if output and (manifest := artifact.manifest()):
+        # A checkpoint is not part of the result: a finished model stays finished without it.
+        spoilt = any(not damage.path.startswith(str(artifact.folder / CHECKPOINTS)) for damage, _ in findings)
+        if spoilt and (manifest := artifact.manifest()):
             manifest.complete, manifest.error = False, None
             manifest.files = {name: entry for name, entry in manifest.files.items() if name not in doomed}
             manifest.write(artifact.folder)
@@ -90,7 +92,7 @@ def _inspect(artifact: Artifact) -> Iterator[Finding]:
     for step in checkpoints.steps():
         if problem := checkpoints.problem(step):
             name = f"{CHECKPOINTS}/{checkpoints.at(step).name}"
-            yield Damage(str(folder / name), problem), [f"{name}/checkpoint.json", name]
+            yield Damage(str(folder / name), problem), [f"{name}/{METADATA}", name]
 
 
 def _inspect_store(folder: Folder, manifest: Manifest) -> Iterator[Finding]:
