@@ -1,41 +1,32 @@
 """A diffusers autoencoder, with its latents scaled as the networks see them."""
 
+import json
+import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 
+from .component import CONFIG, WEIGHTS, Component, settings
+from .errors import ModelError
+from .repository import Repository, Source, open_repository
+from .weights import read_weights
 
-class Autoencoder:
-    def __init__(self, module: Any) -> None:
-        self.module = module.eval().requires_grad_(False)
+_LEVELS = {
+    "AutoencoderKL": "block_out_channels",
+    "AutoencoderKLFlux2": "block_out_channels",
+    "AsymmetricAutoencoderKL": "down_block_out_channels",
+    "AutoencoderDC": "encoder_block_out_channels",
+    "AutoencoderTiny": "encoder_block_out_channels",
+    "VQModel": "block_out_channels",
+}
+"""diffusers' deterministic image autoencoders, each with the setting that lists its resolutions."""
 
-    @classmethod
-    def load(cls, source: str | Path) -> Self:
-        from diffusers import AutoencoderKL
-
-        return cls(AutoencoderKL.from_pretrained(source, use_safetensors=True))
-
-    def save(self, folder: Path) -> None:
-        self.module.save_pretrained(folder)
-
-    def to(self, device: str | torch.device, dtype: torch.dtype | None = None) -> Self:
-        torch.nn.Module.to(self.module, device=device, dtype=dtype)
-        return self
-
-    def latent_shape(self, image_size: int) -> tuple[int, int, int]:
-        side = image_size // 2 ** (len(self.module.config.block_out_channels) - 1)
-        return self.module.config.latent_channels, side, side
-
-    def encode(self, pixels: Tensor) -> Tensor:
-        """Pixels from −1 to 1, to float32 latents."""
-        posterior = self.module.encode(pixels.to(self.module.device, self.module.dtype)).latent_dist
-        return posterior.mode().float() * self.module.config.scaling_factor
-
-    def decode(self, latents: Tensor) -> Tensor:
-        unscaled = latents / self.module.config.scaling_factor
-        return self.module.decode(unscaled.to(self.module.device, self.module.dtype)).sample.float()
+BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**21}
+"""Pixels that pass through at once: 4 or 32 images of 256×256, which need about 0.25 GB each."""
 
 
 class AutoencoderFacts(NamedTuple):
@@ -44,6 +35,112 @@ class AutoencoderFacts(NamedTuple):
     downscale: int
 
 
-def describe_autoencoder(source: str) -> AutoencoderFacts:
-    """Without loading its weights."""
-    raise NotImplementedError
+class Autoencoder:
+    source: str | None = None
+    """What it was loaded from."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module.eval().requires_grad_(False)
+        # `save` writes these, so a run in bfloat16 costs the saved model no precision.
+        self._config = settings(dict(module.config))
+        self._weights: Mapping[str, Tensor] = module.state_dict()
+
+    @classmethod
+    def load(cls, source: Source) -> Self:
+        """From a folder or hub name: of the autoencoder itself, of a pipeline or of a MODEL."""
+        component = _component(source)
+        autoencoder = cls.of(component)
+        autoencoder.source = os.fspath(source)
+        return autoencoder
+
+    @classmethod
+    def of(cls, component: Component) -> Self:
+        autoencoder = cls(component.load())
+        # diffusers adds settings and renames old tensors. As they were, a saved copy keeps its fingerprint.
+        autoencoder._config, autoencoder._weights = component.config, read_weights(component.weights())
+        return autoencoder
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        weights = {name: (w.float() if w.is_floating_point() else w).contiguous() for name, w in self._weights.items()}
+        save_file(weights, folder / WEIGHTS, metadata={"format": "pt"})
+        config = {"_class_name": type(self.module).__name__, **self._config}
+        (folder / CONFIG).write_text(json.dumps(config, indent=1), encoding="utf-8")
+
+    def to(self, device: str | torch.device, dtype: torch.dtype | None = None) -> Self:
+        if dtype == torch.float16 and self.module.config.get("force_upcast"):
+            dtype = torch.float32  # its activations overflow float16
+        torch.nn.Module.to(self.module, device=device, dtype=dtype)
+        return self
+
+    def latent_shape(self, image_size: int) -> tuple[int, int, int]:
+        channels, downscale = _geometry(type(self.module).__name__, self.module.config)
+        return channels, image_size // downscale, image_size // downscale
+
+    @property
+    def downscale(self) -> int:
+        return _geometry(type(self.module).__name__, self.module.config)[1]
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        """Pixels from −1 to 1, to float32 latents: the posterior's mean, where there is a posterior."""
+
+        def run(batch: Tensor) -> Tensor:
+            code = self.module.encode(batch, return_dict=False)[0]
+            return code if isinstance(code, Tensor) else code.mode()
+
+        shift, scale = self._normalisation()
+        return (self._in_batches(run, pixels, pixels.shape[-2:].numel()) - shift) * scale
+
+    def decode(self, latents: Tensor) -> Tensor:
+        shift, scale = self._normalisation()
+        unscaled = latents.to(self.module.device) / scale + shift
+        pixels = latents.shape[-2:].numel() * self.downscale**2
+        return self._in_batches(lambda batch: self.module.decode(batch).sample, unscaled, pixels)
+
+    def _in_batches(self, run: Callable[[Tensor], Tensor], inputs: Tensor, pixels: int) -> Tensor:
+        device, dtype = self.module.device, self.module.dtype
+        batches = inputs.split(max(1, BATCH_PIXELS.get(device.type, BATCH_PIXELS["cpu"]) // pixels))
+        outputs = [run(batch.to(device, dtype, memory_format=torch.channels_last)).float() for batch in batches]
+        return torch.cat(outputs).contiguous()
+
+    def _normalisation(self) -> tuple[Tensor, Tensor]:
+        """Shift and scale, by channel."""
+        config = self.module.config
+        shift = torch.tensor(config.get("latents_mean") or config.get("shift_factor") or 0.0)
+        scale = (config.get("scaling_factor") or 1.0) / torch.tensor(config.get("latents_std") or 1.0)
+        return shift.view(-1, 1, 1).to(self.module.device), scale.view(-1, 1, 1).to(self.module.device)
+
+
+def describe_autoencoder(source: Source) -> AutoencoderFacts:
+    """Without building it, or importing diffusers."""
+    return facts_of(_component(source))
+
+
+def facts_of(component: Component) -> AutoencoderFacts:
+    try:
+        geometry = _geometry(component.kind, component.config)
+    except (KeyError, TypeError) as error:
+        raise ModelError(f"The {CONFIG} of {component} is damaged ({error}). Copy or download it again.") from error
+    return AutoencoderFacts(component.fingerprint(), *geometry)
+
+
+def find_autoencoder(repository: Repository, *prefixes: str) -> Component:
+    component = Component.find(repository, *prefixes)
+    if component is None:
+        raise ModelError(f"{repository} holds no autoencoder: it has no {prefixes[0]}{CONFIG}. Check that it is whole.")
+    if component.kind not in _LEVELS:
+        raise ModelError(
+            f"{component} is not an image autoencoder: its class is {component.kind}. Use one of {', '.join(_LEVELS)}."
+        )
+    return component
+
+
+def _component(source: Source) -> Component:
+    if isinstance(source, str) and source.count("/") == 2 and not Path(source).expanduser().exists():
+        source = source.removesuffix("/vae")  # owner/pipeline/vae
+    return find_autoencoder(open_repository(source), "", "vae/", "vqvae/", "autoencoder/")
+
+
+def _geometry(kind: str, config: Mapping[str, Any]) -> tuple[int, int]:
+    """Latent channels, and pixels to a latent position."""
+    return config.get("vq_embed_dim") or config["latent_channels"], 2 ** (len(config[_LEVELS[kind]]) - 1)

@@ -1,27 +1,43 @@
-"""A MODEL on disk: `model.json`, `model.safetensors` and, for a latent model, `autoencoder/`."""
+"""A MODEL on disk: `model.json`, `model.safetensors` and, for a latent model, `autoencoder/`.
+
+An exported pipeline holds the same three things under diffusers' names.
+"""
 
 import json
-import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
-from .autoencoder import Autoencoder
+from . import component
+from .autoencoder import Autoencoder, find_autoencoder
+from .component import Component
 from .context import Context
 from .errors import ModelError
 from .grid import Grid
+from .repository import Repository, Source, open_repository
 from .schedule import Schedule
 from .transformer import Size, Transformer
+from .weights import fingerprint, read_weights, weights_fingerprint
 
+FORMAT = "xyzflow-model"
 VERSION = 1
 DESCRIPTION = "model.json"
 WEIGHTS = "model.safetensors"
 AUTOENCODER = "autoencoder"
+
+
+class Layout(NamedTuple):
+    description: str
+    weights: str
+    autoencoder: str
+
+
+NATIVE = Layout(DESCRIPTION, WEIGHTS, f"{AUTOENCODER}/")
+EXPORTED = Layout(f"transformer/{component.CONFIG}", f"transformer/{component.WEIGHTS}", "vae/")
 
 
 class Description(NamedTuple):
@@ -32,13 +48,9 @@ class Description(NamedTuple):
     teacher_times: tuple[float, ...] | None
 
 
-def write_model(folder: Path, network: Transformer, description: Description, autoencoder: Autoencoder | None) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    save_file({name: value.contiguous() for name, value in network.state_dict().items()}, folder / WEIGHTS)
-    if autoencoder is not None:
-        autoencoder.save(folder / AUTOENCODER)
-    record = {
-        "format": "xyzflow-model",
+def to_record(network: Transformer, description: Description, latent: bool) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
         "version": VERSION,
         "size": asdict(network.size),
         "grid": asdict(network.grid),
@@ -46,36 +58,17 @@ def write_model(folder: Path, network: Transformer, description: Description, au
         "times": description.schedule.times,
         "teacher_times": description.teacher_times,
         "guidance": description.guidance,
-        "autoencoder": autoencoder is not None,
+        "autoencoder": latent,
         "classes": description.classes,
     }
-    (folder / DESCRIPTION).write_text(json.dumps(record, indent=1), encoding="utf-8")  # last: it makes this a model
 
 
-def read_description(folder: Path) -> dict[str, Any]:
-    if not (folder / DESCRIPTION).is_file():
-        raise ModelError(
-            f"{folder} is not a model: it has no {DESCRIPTION}. "
-            "`xyzflow status WORKDIR` lists the path of every finished teacher and student."
-        )
+def from_record(record: dict[str, Any], origin: object) -> tuple[Size, Grid, Description]:
+    if record.get("format") != FORMAT:
+        raise ModelError(f"{origin} does not describe an XYZFlow model. Check which folder you gave.")
+    if (version := record.get("version")) != VERSION:
+        raise ModelError(f"{origin} has model format {version}; this release reads {VERSION}. Upgrade xyzflow.")
     try:
-        record = json.loads((folder / DESCRIPTION).read_bytes())
-        version = record["version"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise ModelError(f"{folder / DESCRIPTION} is damaged ({error}). Copy the model again.") from error
-    if version != VERSION:
-        raise ModelError(f"{folder} has model format {version}; this release reads {VERSION}. Upgrade xyzflow.")
-    return record
-
-
-def read_model(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The fields of a `Model`."""
-    folder = Path(path).expanduser()
-    record = read_description(folder)
-    try:
-        with torch.device("meta"):
-            network = Transformer(Size(**record["size"]), Grid(**record["grid"]), len(record["classes"]))
-        network.load_state_dict(load_file(folder / WEIGHTS), assign=True)
         description = Description(
             Schedule(tuple(map(tuple, record["times"]))),
             Context(**record["context"]),
@@ -83,11 +76,86 @@ def read_model(path: str | os.PathLike[str]) -> dict[str, Any]:
             record["guidance"],
             record["teacher_times"] and tuple(record["teacher_times"]),
         )
-        latent = record["autoencoder"]
-    except (OSError, SafetensorError, RuntimeError, KeyError, TypeError) as error:
-        raise ModelError(f"The model in {folder} is damaged or incomplete ({error}). Copy it again.") from error
+        return Size(**record["size"]), Grid(**record["grid"]), description
+    except (ArithmeticError, KeyError, TypeError, ValueError) as error:
+        raise ModelError(f"{origin} is damaged ({error}). Copy the model again.") from error
+
+
+def write_model(folder: Path, network: Transformer, description: Description, autoencoder: Autoencoder | None) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file({name: value.contiguous() for name, value in network.state_dict().items()}, folder / WEIGHTS)
+    if autoencoder is not None:
+        autoencoder.save(folder / AUTOENCODER)
+    record = to_record(network, description, latent=autoencoder is not None)
+    (folder / DESCRIPTION).write_text(json.dumps(record, indent=1), encoding="utf-8")  # last: it makes this a model
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """A model whose description has been read and checked, but none of its weights."""
+
+    repository: Repository
+    layout: Layout
+    record: dict[str, Any]
+    size: Size
+    grid: Grid
+    description: Description
+
+    @classmethod
+    def find(cls, repository: Repository) -> Self | None:
+        for layout in NATIVE, EXPORTED:
+            if repository.has(layout.description):
+                record = component.settings(repository.json(layout.description))
+                if layout is NATIVE or record.get("format") == FORMAT:
+                    return cls(repository, layout, record, *from_record(record, f"{repository}/{layout.description}"))
+        return None
+
+    @classmethod
+    def open(cls, source: Source) -> Self:
+        repository = open_repository(source)
+        if found := cls.find(repository):
+            return found
+        if repository.has("model_index.json"):
+            raise ModelError(f"{repository} is a diffusers pipeline, not a MODEL. To distil it, set teacher.source.")
+        raise ModelError(
+            f"{repository} is not a model: it has no {DESCRIPTION}. "
+            "`xyzflow status WORKDIR` lists the path of every finished teacher and student."
+        )
+
+    def weights(self) -> Path:
+        if not self.repository.has(self.layout.weights):
+            raise ModelError(f"{self.repository} is incomplete: it has no {self.layout.weights}. Copy it again.")
+        return self.repository.path(self.layout.weights)
+
+    def autoencoder(self) -> Component | None:
+        return find_autoencoder(self.repository, self.layout.autoencoder) if self.record.get("autoencoder") else None
+
+    def fingerprint(self) -> str:
+        autoencoder = self.autoencoder()
+        return fingerprint(self.record, weights_fingerprint(self.weights()), autoencoder and autoencoder.fingerprint())
+
+    def network(self) -> Transformer:
+        with torch.device("meta"):
+            network = Transformer(self.size, self.grid, len(self.description.classes))
+        try:
+            network.load_state_dict(read_weights(self.weights()), assign=True)
+        except RuntimeError as error:
+            raise ModelError(
+                f"{self.repository} is damaged: its weights do not fit its {self.layout.description}. Copy it again."
+            ) from error
+        return network.float().requires_grad_(False)
+
+
+def read_description(source: Source) -> dict[str, Any]:
+    return StoredModel.open(source).record
+
+
+def read_model(source: Source) -> dict[str, Any]:
+    """The fields of a `Model`."""
+    stored = StoredModel.open(source)
+    autoencoder = stored.autoencoder()
     return {
-        "network": network.float().requires_grad_(False),
-        "autoencoder": Autoencoder.load(folder / AUTOENCODER) if latent else None,
-        **description._asdict(),
+        "network": stored.network(),
+        "autoencoder": autoencoder and Autoencoder.of(autoencoder),
+        **stored.description._asdict(),
     }

@@ -1,15 +1,17 @@
 """What the pipeline asks of a teacher. Subclass `Teacher` to bring your own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..autoencoder import Autoencoder
 from ..errors import ModelError
 from ..schedule import uniform_times
+from ..weights import tensors_fingerprint
 
 
 class Teacher(ABC):
@@ -23,6 +25,8 @@ class Teacher(ABC):
     """(C, H, W) of a state."""
     classes: tuple[str, ...] = ("0",)
     autoencoder: Autoencoder | None = None
+    takes_guidance: bool = True
+    """If not, `trajectories` is always given guidance 1."""
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Self:
         """Move the weights. `dtype` is a suggestion: results are float32."""
@@ -49,3 +53,20 @@ class Teacher(ABC):
     def condition(self, labels: Tensor) -> Tensor:
         """(N, width): what the discriminator knows of the class."""
         return torch.nn.functional.one_hot(labels, len(self.classes)).float()
+
+    def fingerprint(self) -> str:
+        """Changes with the weights, so that old trajectories are not reused. By default, of the tensors it holds."""
+        return tensors_fingerprint(dict(_tensors("", self, depth=3)))
+
+
+def _tensors(name: str, value: Any, depth: int) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
+        yield name, value if isinstance(value, Tensor) else torch.from_numpy(value.copy())
+    elif isinstance(value, nn.Module):
+        yield from value.named_parameters(name)
+        yield from value.named_buffers(name)
+    elif depth:
+        if isinstance(value, list | tuple):
+            value = dict(enumerate(value))
+        for key, part in (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).items():
+            yield from _tensors(f"{name}.{key}", part, depth - 1)

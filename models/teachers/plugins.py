@@ -1,0 +1,115 @@
+"""A user's own teacher, named as `package.module:function` or `file.py:function`."""
+
+import hashlib
+import importlib
+import inspect
+import re
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from ..autoencoder import describe_autoencoder
+from ..errors import ModelError
+from ..weights import fingerprint, stamp
+from .base import Teacher
+from .facts import TeacherFacts, decoded_shape
+
+_NAME = re.compile(r"(?P<home>.+\.py|[\w.]+):(?P<function>\w+)")
+
+
+def names_plugin(source: str) -> bool:
+    return _NAME.fullmatch(source) is not None
+
+
+def open_plugin(source: str, options: Mapping[str, Any]) -> Teacher:
+    return _build(source, _function(source), options)
+
+
+def describe_plugin(source: str, options: Mapping[str, Any]) -> TeacherFacts:
+    """Only the teacher itself knows its shape and weights, so it is built: once, until one of its files changes."""
+    home = source.rpartition(":")[0]
+    stamps = tuple(stamp(path) for path in map(_file, [home, *options.values()]) if path)
+    return _describe(source, tuple(sorted(options.items())), Path.cwd(), stamps)
+
+
+@lru_cache(maxsize=16)
+def _describe(source: str, options: tuple[tuple[str, Any], ...], *_: object) -> TeacherFacts:
+    function = _function(source)
+    teacher = _build(source, function, dict(options))
+    autoencoder = teacher.autoencoder.source if teacher.autoencoder else None
+    if teacher.autoencoder and autoencoder is None:
+        raise ModelError(f"{source} must make its autoencoder with `Autoencoder.load`, so that other stages can too.")
+    home, _, name = source.rpartition(":")
+    code = [home if home.endswith(".py") else sys.modules[home].__file__]
+    code += [getattr(inspect.getmodule(part), "__file__", None) for part in (function, type(teacher))]
+    latent = describe_autoencoder(autoencoder) if autoencoder else None
+    shape, classes = (teacher.shape[0], teacher.shape[1], teacher.shape[2]), tuple(map(str, teacher.classes))
+    content = sorted({_content(file) for file in code if file}), {key: _content(value) for key, value in options}
+    return TeacherFacts(
+        fingerprint(name, content, teacher.fingerprint(), shape, classes, latent),
+        shape,
+        decoded_shape(shape, latent.downscale if latent else None),
+        classes,
+        autoencoder,
+        teacher.lends_features,
+        teacher.takes_guidance,
+    )
+
+
+def _function(source: str) -> Callable[..., Any]:
+    home, _, name = source.rpartition(":")
+    script = _file(home) if home.endswith(".py") else None
+    if home.endswith(".py") and script is None:
+        raise ModelError(f"There is no file {home}. Check teacher.source: it is relative to {Path.cwd()}.")
+    neighbours = str(script.resolve().parent if script else Path.cwd())
+    if neighbours not in sys.path:
+        sys.path.append(neighbours)
+    try:
+        names = (
+            runpy.run_path(str(script), run_name="xyzflow_plugin") if script else vars(importlib.import_module(home))
+        )
+    except Exception as error:
+        raise ModelError(f"Importing {home} failed: {_cause(error)}. Check teacher.source.") from error
+    if not callable(names.get(name)):
+        raise ModelError(f"{home} has no function {name}. Check teacher.source.")
+    return names[name]
+
+
+def _build(source: str, function: Callable[..., Any], options: Mapping[str, Any]) -> Teacher:
+    try:
+        teacher = function(**options)
+    except Exception as error:
+        raise ModelError(f"{source} failed: {_cause(error)}. Check it, and teacher.options.") from error
+    if not isinstance(teacher, Teacher):
+        raise ModelError(
+            f"{source} returned a {type(teacher).__name__}. It must return an xyzflow.models.teachers.base.Teacher."
+        )
+    shape = tuple(getattr(teacher, "shape", ()))
+    if len(shape) != 3 or shape[1] != shape[2] or not teacher.classes:
+        raise ModelError(f"{source} must set `shape` to (channels, side, side), not {shape}, and have a class or more.")
+    return teacher
+
+
+def _file(value: Any) -> Path | None:
+    try:
+        return path if isinstance(value, str) and (path := Path(value).expanduser()).is_file() else None
+    except (OSError, RuntimeError):  # text that cannot be a path
+        return None
+
+
+def _content(value: Any) -> Any:
+    """A value that names a file stands for that file's bytes."""
+    if (path := _file(value)) is None:
+        return value
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _cause(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = "" if frame.filename == __file__ or "<" in frame.filename else f" ({frame.filename}, line {frame.lineno})"
+    return f"{type(error).__name__}: {error}{place}"

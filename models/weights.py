@@ -1,0 +1,56 @@
+"""Weights files, and fingerprints that follow their content wherever it lies."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from .errors import ModelError
+from .torch_files import read_state
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    if path.suffix != ".safetensors":
+        return read_state(path, nests=[])
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"{path} is damaged or missing ({error}). Copy or download it again.") from error
+
+
+def fingerprint(*parts: Any) -> str:
+    """Of values that JSON can hold."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def tensors_fingerprint(tensors: Mapping[str, Tensor]) -> str:
+    """Equal values give equal fingerprints, in any file format and floating-point type."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name}{tuple(tensor.shape)}".encode())
+        values = tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else None)
+        digest.update(values.contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def weights_fingerprint(path: Path) -> str:
+    """A process reads each file once, until the file changes."""
+    return _weights_fingerprint(path, stamp(path))
+
+
+@lru_cache(maxsize=64)
+def _weights_fingerprint(path: Path, _: tuple[int, ...]) -> str:
+    return tensors_fingerprint(read_weights(path))
+
+
+def stamp(path: Path) -> tuple[int, ...]:
+    """Changes whenever the file is written or replaced, even by a copy that keeps the old date."""
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
