@@ -1,14 +1,21 @@
-"""MLflow: a run per stage."""
+"""MLflow: a run per stage.
+
+A stage never talks to MLflow. Its tracker posts to an outbox in the work directory, and a courier thread empties that
+whenever the server answers. MLflow is imported only once there is something to send.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NamedTuple
 
-from PIL.Image import Image
-
-from ...storage.artifacts import Artifact
+from ...storage.artifacts import WORK, Artifact
+from ...storage.leases import Lease
 from ..job import Job
+from .courier import Courier
+from .outbox import RUN, STATUS, Outbox
+from .tracker import Recorder, Tracker
+
+__all__ = ["FlowRun", "Tracker", "deliver", "track"]
 
 
 class FlowRun(NamedTuple):
@@ -18,27 +25,37 @@ class FlowRun(NamedTuple):
     url: str | None
 
 
-class Tracker:
-    """Records nothing. Ranks other than the first get one."""
-
-    def metrics(self, values: dict[str, float], step: int = 0) -> None:
-        """A step that the run already has is ignored, so a resumed stage may send its whole history again."""
-
-    def image(self, name: str, image: Image, step: int = 0) -> None: ...
-
-    def file(self, path: Path) -> None: ...
-
-    def model(self, folder: Path) -> None:
-        """A finished MODEL."""
-
-    def child(self, name: str, parameters: dict[str, object], metrics: dict[str, float], files: list[Path]) -> None:
-        """An evaluated model, as a nested run."""
-
-
 @contextmanager
 def track(job: Job, artifact: Artifact, inputs: dict[str, Artifact], flow_run: FlowRun | None) -> Iterator[Tracker]:
-    yield Tracker()
+    """For use inside `artifact.working`."""
+    outbox = Outbox(job.workdir, artifact)
+    recorder = Recorder(outbox)
+    recorder.start(job, inputs, flow_run)
+    courier = Courier(outbox, inputs.values())
+    try:
+        courier.start()
+        yield recorder
+    except (KeyboardInterrupt, SystemExit):
+        recorder.end("KILLED")
+        courier.finish(hurried=True)
+        raise
+    except BaseException as error:
+        recorder.end("FAILED", cause=str(error) or type(error).__name__)
+        courier.finish()
+        raise
+    if artifact.complete:
+        recorder.end("FINISHED")
+    elif len(Lease(artifact.folder, WORK).holders()) <= 1:
+        recorder.end("SCHEDULED")  # a range of shards is done, and nobody is at work on the rest
+    courier.finish()
 
 
 def deliver(job: Job, artifact: Artifact) -> None:
-    """Send what a finished stage could not, while the server was down."""
+    """Send what a finished stage could not, because the server was down or the process was killed."""
+    outbox, manifest = Outbox(job.workdir, artifact), artifact.manifest()
+    left_open = manifest is not None and RUN in manifest.info and manifest.info.get(STATUS) != "FINISHED"
+    if left_open or outbox.letters():
+        Recorder(outbox).end("FINISHED")
+        courier = Courier(outbox, ())
+        courier.start()
+        courier.finish()

@@ -1,0 +1,199 @@
+"""An artifact's MLflow run. Any event may arrive twice, and counts once."""
+
+import getpass
+import io
+import logging
+import re
+import secrets
+import tempfile
+import textwrap
+from base64 import b64decode
+from pathlib import Path
+
+from mlflow import MlflowClient, entities
+from mlflow.entities import Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
+from PIL import Image
+
+from ...storage.artifacts import Artifact
+from .embedded import experiment_name
+from .logged_model import log_model
+from .outbox import RUN, STATUS, Event, identity
+from .redaction import redacted
+
+log = logging.getLogger(__name__)
+
+IDENTITY, SENDER, ERROR = "mlflow.xyzflow.artifact", "mlflow.xyzflow.sender", "error"  # the UI hides `mlflow.` tags
+PARENT, NOTE, SOURCE = "mlflow.parentRunId", "mlflow.note.content", "mlflow.source.name"
+LONGEST_VALUE = 5000
+_FAILURE = "\n\n**Failed**\n\n"
+
+
+class Run:
+    def __init__(self, uri: str, artifact: Artifact) -> None:
+        self.client, self.artifact = MlflowClient(uri), artifact
+        self._sender = secrets.token_hex(8)
+        self._steps: dict[str, set[int]] = {}  # by metric: those that the server has
+        self._run = self._find_or_create()
+        self.id: str = self._run.info.run_id
+        self.experiment: str = self._run.info.experiment_id
+
+    def refresh(self) -> None:
+        self._run = self.client.get_run(self.id)
+        if self._run.info.lifecycle_stage != "active":
+            raise MlflowException(f"The run {self.id} was deleted, so a new one begins.")
+        if self._run.data.tags.get(SENDER) != self._sender:  # another worker has sent steps since
+            self._steps.clear()
+            self.client.set_tag(self.id, SENDER, self._sender)
+
+    def take(self, events: list[Event]) -> None:
+        handlers = {
+            "start": self._start,
+            "metrics": self._metrics,
+            "image": self._image,
+            "files": self._files,
+            "child": self._child,
+            "end": self._end,
+        }
+        metrics = {"kind": "metrics", "rows": [event for event in events if event["kind"] == "metrics"]}
+        for event in [metrics, *(event for event in events if event["kind"] != "metrics")]:
+            try:
+                handlers[event["kind"]](event)
+            except MlflowException as error:
+                if error.error_code != "INVALID_PARAMETER_VALUE":
+                    raise
+                # Sent again it would be refused again, and hold up all that follows.
+                log.warning("MLflow refused a record (%s): %s", event["kind"], redacted(error.message))
+
+    def _find_or_create(self) -> entities.Run:
+        manifest = self.artifact.manifest()
+        known = manifest.info.get(RUN) if manifest else None
+        run = self._get(known) if known else None
+        if run is None:
+            experiment, name = self._experiment(), identity(self.artifact)
+            run = self._search(experiment, IDENTITY, name) or self.client.create_run(
+                experiment,
+                run_name=f"{self.artifact.stage} {self.artifact.key}",
+                tags={IDENTITY: name, "stage": self.artifact.stage, "mlflow.user": getpass.getuser()},
+            )
+            self.artifact.update(None, **{RUN: run.info.run_id})
+        return run
+
+    def _get(self, run_id: str) -> entities.Run | None:
+        try:
+            run = self.client.get_run(run_id)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+        return run if run.info.lifecycle_stage == "active" else None
+
+    def _search(self, experiment: str, tag: str, value: str) -> entities.Run | None:
+        return next(iter(self.client.search_runs([experiment], f"tags.`{tag}` = '{value}'", max_results=1)), None)
+
+    def _experiment(self) -> str:
+        found = self.client.get_experiment_by_name(experiment_name())
+        if found is None:
+            try:
+                return self.client.create_experiment(experiment_name())
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+                return self._experiment()
+        if found.lifecycle_stage != "active":  # a deleted experiment keeps its name
+            self.client.restore_experiment(found.experiment_id)
+        return found.experiment_id
+
+    def _start(self, event: Event) -> None:
+        tags = {SOURCE: event["source"], "config": event["source"], NOTE: self._note(event)}
+        if event["flow_id"]:
+            tags["prefect.flow_run"] = event["flow_id"]
+        new = [
+            parameter for parameter in _parameters(event["parameters"]) if parameter.key not in self._run.data.params
+        ]
+        self.client.log_batch(self.id, params=new, tags=[RunTag(*tag) for tag in tags.items()])
+        self.client.log_text(self.id, event["config"], "config.yaml")
+        self.client.update_run(self.id, "RUNNING")
+        if ERROR in self.client.get_run(self.id).data.tags:
+            self.client.delete_tag(self.id, ERROR)
+        self.artifact.update(None, **{STATUS: "RUNNING"})
+
+    def _note(self, event: Event) -> str:
+        links = [
+            f"[{stage}](#/experiments/{self.experiment}/runs/{run.info.run_id})"
+            for stage, name in event["inputs"].items()
+            if (run := self._search(self.experiment, IDENTITY, name))
+        ]
+        parts = [f"Inputs: {', '.join(links)}"] if links else []
+        if event["flow_url"]:
+            parts.append(f"[Prefect run]({event['flow_url']})")
+        return "\n\n".join([*parts, _verbatim(event["command"])])
+
+    def _metrics(self, batch: Event) -> None:
+        new = []
+        for event in batch["rows"]:
+            for name, value in event["values"].items():
+                key = _key(name)
+                if key not in self._steps:
+                    self._steps[key] = {metric.step for metric in self.client.get_metric_history(self.id, key)}
+                if event["step"] not in self._steps[key]:
+                    self._steps[key].add(event["step"])
+                    new.append(Metric(key, value, event["time"], event["step"]))
+        self.client.log_batch(self.id, metrics=new)
+
+    def _image(self, event: Event) -> None:
+        key, step = _key(event["name"]).replace(":", "_"), event["step"]
+        stem = f"images/{key.replace('/', '~')}+step+{step}+"
+        paths = [file.path for file in self.client.list_artifacts(self.id, "images")]
+        if not any(path.startswith(stem) and path.endswith(".webp") for path in paths):  # the thumbnail is written last
+            image = Image.open(io.BytesIO(b64decode(event["png"])))
+            self.client.log_image(self.id, image, key=key, step=step, timestamp=event["time"], synchronous=True)
+
+    def _files(self, event: Event, run_id: str | None = None) -> None:
+        with tempfile.TemporaryDirectory() as directory:
+            for name, content in event["files"].items():
+                path = Path(directory, Path(name).name)
+                path.write_bytes(b64decode(content))
+                self.client.log_artifact(run_id or self.id, str(path))
+
+    def _child(self, event: Event) -> None:
+        for earlier in self.client.search_runs([self.experiment], f"tags.`{PARENT}` = '{self.id}'"):
+            if earlier.info.run_name == event["name"]:
+                self.client.delete_run(earlier.info.run_id)
+        inherited = self.client.get_run(self.id).data.tags
+        tags = {PARENT: self.id} | {
+            name: inherited[name] for name in (SOURCE, "config", "mlflow.user") if name in inherited
+        }
+        child = self.client.create_run(self.experiment, event["time"], tags, event["name"]).info.run_id
+        metrics = [Metric(_key(name), value, event["time"], 0) for name, value in event["values"].items()]
+        self.client.log_batch(child, metrics, _parameters(event["parameters"]))
+        self._files(event, child)
+        self.client.set_terminated(child, "FINISHED", event["time"])
+
+    def _end(self, event: Event) -> None:
+        status = event["status"]
+        if status == "SCHEDULED" and self.artifact.complete:  # another worker has made the rest since
+            status = "FINISHED"
+        if status == "FINISHED":
+            log_model(self.client, self.id, self.experiment, self.artifact)
+        if cause := event["cause"]:
+            note = self.client.get_run(self.id).data.tags.get(NOTE, "").partition(_FAILURE)[0]
+            tags = [RunTag(ERROR, cause[:LONGEST_VALUE]), RunTag(NOTE, note + _FAILURE + _verbatim(cause))]
+            self.client.log_batch(self.id, tags=tags)
+        self.client.set_terminated(self.id, status, event["time"])
+        self.artifact.update(None, **{STATUS: status})
+
+
+def _key(name: str) -> str:
+    """MLflow refuses other characters, and names that read as a path out of a folder."""
+    return re.sub(r"[^\w\-. :/]|\.\.|//|^[./]|[./]$", "_", name[:250])
+
+
+def _parameters(values: dict[str, str]) -> list[Param]:
+    """A long value is cut. The config artifact has all of it."""
+    return [Param(key, value[:LONGEST_VALUE]) for key, value in {_key(k): v for k, v in values.items()}.items()]
+
+
+def _verbatim(text: str) -> str:
+    """As a Markdown code block, which no content can close."""
+    return textwrap.indent(text[:1500], "    ")

@@ -1,0 +1,278 @@
+import logging
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+
+import mlflow
+import numpy as np
+import pytest
+import torch
+from mlflow import MlflowClient
+from PIL import Image
+from ruamel.yaml import YAML
+
+from xyzflow.models.context import Context
+from xyzflow.models.grid import Grid
+from xyzflow.models.model import Model
+from xyzflow.models.schedule import Schedule
+from xyzflow.models.transformer import Size, Transformer
+from xyzflow.pipeline.errors import PipelineError
+from xyzflow.pipeline.job import Job
+from xyzflow.pipeline.tracking import FlowRun, courier, deliver, track
+from xyzflow.pipeline.tracking.embedded import Embedded
+from xyzflow.pipeline.tracking.outbox import Outbox
+from xyzflow.pipeline.tracking.redaction import redacted
+
+PICTURE = Image.fromarray(np.arange(192, dtype=np.uint8).reshape(8, 8, 3))
+
+
+@pytest.fixture(scope="module")
+def template(tmp_path_factory):
+    job = Job.open("smoke", str(tmp_path_factory.mktemp("template")))
+    Embedded(job.workdir).open()
+    return job.workdir.folder.path
+
+
+@pytest.fixture
+def job(template, tmp_path):
+    return Job.open("smoke", str(shutil.copytree(template, tmp_path / "odd 100% name? #1")))
+
+
+def client_of(job):
+    return MlflowClient(Embedded(job.workdir).open())
+
+
+def run_of(client, artifact):
+    return client.get_run(artifact.manifest().info["mlflow_run"])
+
+
+def steps(client, artifact, name="loss"):
+    return sorted(metric.step for metric in client.get_metric_history(run_of(client, artifact).info.run_id, name))
+
+
+def all_runs(client):
+    return client.search_runs([client.get_experiment_by_name("xyzflow").experiment_id])
+
+
+@contextmanager
+def stage(job, artifact, inputs=None, flow_run=None):
+    with artifact.working(10), track(job, artifact, inputs or {}, flow_run) as tracker:
+        yield tracker
+
+
+def small_model(folder):
+    torch.manual_seed(0)
+    network = Transformer(Size(16, 1, 2), Grid(1, 8, 2, 2), 3)
+    for parameter in network.parameters():
+        torch.nn.init.normal_(parameter, std=0.2)
+    model = Model(network, Schedule.uniform([2] * network.grid.patches), Context(), ("a", "b", "c"))
+    model.save(folder)
+    return model
+
+
+def test_a_run_has_parameters_config_curves_pictures_and_links(job, tmp_path):
+    teacher = job.workdir.artifact("teacher", {"seed": 0})
+    with stage(job, teacher):
+        teacher.finish()
+    student = job.workdir.artifact("distill", {"distill.lr": 0.001, "size": {"width": 32}, "long": "x" * 9000})
+    with stage(
+        job, student, {"teacher": teacher}, FlowRun("abc", "http://127.0.0.1:4200/runs/flow-run/abc")
+    ) as tracker:
+        tracker.metrics({"loss": 0.5, "precision@3 (k=3)": torch.tensor(0.25)}, 1)
+        tracker.image("samples", PICTURE, 1)
+        student.finish()
+
+    client = client_of(job)
+    run = run_of(client, student)
+    assert (run.info.status, run.info.run_name) == ("FINISHED", f"distill {student.key}")
+    assert run.data.params == {"distill.lr": "0.001", "size.width": "32", "long": "x" * 5000}
+    assert run.data.metrics == {"loss": 0.5, "precision_3 _k_3_": 0.25}
+    note = run.data.tags["mlflow.note.content"]
+    assert f"/runs/{run_of(client, teacher).info.run_id})" in note and "/runs/flow-run/abc)" in note
+    files = tmp_path / "files"
+    files.mkdir()
+    client.download_artifacts(run.info.run_id, "", str(files))
+    assert YAML().load(files / "config.yaml") == job.config.model_dump(mode="json")
+    (png,) = files.glob("images/samples+step+1+*.png")
+    assert np.array_equal(Image.open(png), PICTURE)
+
+
+def test_a_resumed_stage_continues_its_run_and_logs_no_step_twice(job):
+    artifact, client = job.workdir.artifact("distill", {}), client_of(job)
+    for attempt, (ending, status) in enumerate([(PipelineError("it diverged"), "FAILED"), (SystemExit(143), "KILLED")]):
+        with pytest.raises(type(ending)), stage(job, artifact) as tracker:
+            for step in range(2 * attempt + 2):
+                tracker.metrics({"loss": 1 / (step + 1)}, step)
+            tracker.image("samples", PICTURE, 1)
+            raise ending
+        run = run_of(client, artifact)
+        assert run.info.status == status
+        assert run.data.tags.get("error") == ("it diverged" if status == "FAILED" else None)
+    assert steps(client, artifact) == [0, 1, 2, 3]
+    assert len(all_runs(client)) == 1
+    assert len(client.list_artifacts(run.info.run_id, "images")) == 2  # the picture and its thumbnail
+
+
+def test_a_deleted_or_unknown_run_is_replaced(job):
+    artifact, client = job.workdir.artifact("distill", {}), client_of(job)
+    artifact.update(mlflow_run="0" * 32)
+    for _ in range(2):
+        with stage(job, artifact) as tracker:
+            tracker.metrics({"loss": 1}, 1)
+        assert steps(client, artifact) == [1] and run_of(client, artifact).info.lifecycle_stage == "active"
+        client.delete_run(run_of(client, artifact).info.run_id)
+
+
+def test_evaluated_models_are_child_runs_once_each(job, tmp_path):
+    artifact, client = job.workdir.artifact("evaluate", {}), client_of(job)
+    PICTURE.save(tmp_path / "grid.png")
+    for distance in (9.0, 4.0):
+        with stage(job, artifact) as tracker:
+            for name in ("teacher", "student"):
+                tracker.child(name, {"schedule": [5, 4]}, {"distance": distance}, [tmp_path / "grid.png"])
+    parent = run_of(client, artifact).info.run_id
+    children = [run for run in all_runs(client) if run.data.tags.get("mlflow.parentRunId") == parent]
+    assert sorted(run.info.run_name for run in children) == ["student", "teacher"]
+    for run in children:
+        assert (run.data.metrics, run.data.params) == ({"distance": 4.0}, {"schedule": "[5, 4]"})
+        assert [file.path for file in client.list_artifacts(run.info.run_id)] == ["grid.png"]
+
+
+def test_a_registered_model_loads_after_the_work_directory_has_moved(job, tmp_path, monkeypatch):
+    model, artifact = small_model(tmp_path / "model"), job.workdir.artifact("distill", {})
+    with stage(job, artifact):
+        artifact.finish(tmp_path / "model")
+    run_id = artifact.manifest().info["mlflow_run"]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", Embedded(job.workdir).open())
+    mlflow.register_model(f"runs:/{run_id}/distill", "student")
+
+    moved = Job.open("smoke", str(job.workdir.folder.path.rename(tmp_path / "moved")))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", Embedded(moved.workdir).open())
+    loaded = mlflow.pyfunc.load_model("models:/student/1")
+    assert np.array_equal(loaded.predict([2, 0], params={"seed": 5}), model.sample([2, 0], seed=5))
+    assert np.array_equal(loaded.predict(np.array([1])), model.sample([1]))
+    assert not job.workdir.folder.exists()
+    assert not [path for path in moved.workdir.folder.path.rglob("*") if path.is_symlink() or path.suffix == ".pkl"]
+
+
+def test_a_stage_killed_just_after_finishing_is_closed_by_the_next_command(job, tmp_path):
+    artifact, client = job.workdir.artifact("distill", {}), client_of(job)
+    with pytest.raises(KeyboardInterrupt), stage(job, artifact):
+        small_model(tmp_path / "model")
+        artifact.finish(tmp_path / "model")
+        raise KeyboardInterrupt
+    for _ in range(2):
+        deliver(job, artifact)
+        run = run_of(client, artifact)
+        assert run.info.status == "FINISHED" and len(run.outputs.model_outputs) == 1
+
+
+def test_a_silent_server_holds_up_neither_training_nor_its_end(job, monkeypatch):
+    monkeypatch.setattr(courier, "PATIENCE", 0.2)
+    artifact = job.workdir.artifact("distill", {})
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        with stage(job, artifact) as tracker, silent.accept()[0]:
+            for step in range(2500):
+                tracker.metrics({"loss": step}, step)
+            artifact.finish()
+        assert Outbox(job.workdir, artifact).letters()
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    monkeypatch.undo()
+    deliver(job, artifact)
+    assert steps(client_of(job), artifact) == list(range(2500))
+
+
+def test_a_server_that_was_down_gets_everything_later_and_no_credentials(job, tmp_path, monkeypatch, caplog, capfd):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://ada:hunter2-secret@127.0.0.1:{port}")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "very/secret+key")
+    caplog.set_level(logging.INFO)
+    first, second = (
+        job.workdir.artifact(name, {"url": "https://u:pw@host/x?sig=signed"}) for name in ("teacher", "distill")
+    )
+    with pytest.raises(RuntimeError), stage(job, first) as tracker:
+        tracker.metrics({"loss": 2}, 1)
+        raise RuntimeError("denied for very/secret+key")
+    model = small_model(tmp_path / "model")
+    with stage(job, second, {"teacher": first}) as tracker:
+        tracker.metrics({"loss": 1}, 1)
+        tracker.image("samples", PICTURE, 1)
+        second.finish(tmp_path / "model")
+    assert "kept for later" in caplog.text
+
+    (home := tmp_path / "server").mkdir()
+    shutil.copy(Embedded(job.workdir).database, home)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "remote")
+    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+    command = [sys.executable, "-m", "mlflow", "server", f"--port={port}", "--workers=1"]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": home}
+    with subprocess.Popen([*command, "--backend-store-uri=sqlite:///mlflow.db"], **quiet) as server:
+        try:
+            while server.poll() is None:
+                with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
+                    break
+                time.sleep(0.2)
+            deliver(job, first)
+            deliver(job, second)
+            client = MlflowClient()
+            assert steps(client, first) == steps(client, second) == [1]
+            run = run_of(client, second)
+            assert run.info.status == "FINISHED" and run.info.artifact_uri.startswith("mlflow-artifacts:")
+            assert run_of(client, first).info.run_id in run.data.tags["mlflow.note.content"]
+            loaded = mlflow.pyfunc.load_model(f"runs:/{run.info.run_id}/distill")
+            assert np.array_equal(loaded.predict([1]), model.sample([1]))
+        finally:
+            server.terminate()
+
+    ours = [record.getMessage() for record in caplog.records]
+    kept = [path.read_bytes() for path in home.rglob("*") if path.is_file()]
+    everything = b"".join(kept) + "".join([*ours, *capfd.readouterr()]).encode()
+    assert b"denied for ***" in everything
+    for secret in (b"hunter2", b"secret+key", b"u:pw", b"signed"):
+        assert secret not in everything
+
+
+WORKER = """
+import sys
+from xyzflow.pipeline.job import Job
+from xyzflow.pipeline.tracking import track
+
+job = Job.open("smoke", sys.argv[1])
+artifact = job.workdir.artifact("generate", {})
+with artifact.working(10, shared=True), track(job, artifact, {}, None) as tracker:
+    for step in (0, int(sys.argv[2])):
+        tracker.metrics({"loss": 1}, step)
+"""
+
+
+def test_workers_that_start_at_once_share_one_database_and_one_run(tmp_path):
+    workers = [subprocess.Popen([sys.executable, "-c", WORKER, tmp_path, str(step)]) for step in (1, 2)]
+    assert [worker.wait() for worker in workers] == [0, 0]
+    job = Job.open("smoke", str(tmp_path))
+    assert len(all_runs(client_of(job))) == 1
+    assert steps(client_of(job), job.workdir.artifact("generate", {})) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("postgresql://ada:p@ss@db:5432/mlflow failed", "postgresql://db:5432/mlflow failed"),
+        (
+            "https://host/a.tar?X-Amz-Signature=abc&token=def now",
+            "https://host/a.tar?X-Amz-Signature=***&token=*** now",
+        ),
+        ("password from-the-uri/1 refused", "password *** refused"),
+        ("own_history: false, why? a=b", "own_history: false, why? a=b"),
+    ],
+)
+def test_credentials_are_removed_and_other_text_is_not(text, shown, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "https://ada:from-the-uri%2F1@host")
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
+    assert redacted(text) == shown
