@@ -11,6 +11,12 @@ def _grey_or_colour(value: Any) -> Any:
     return value
 
 
+def _file_or_names(value: Any) -> Any:
+    if not all(type(item) in (str, int) for item in (value if isinstance(value, list | tuple) else [value])):
+        raise ValueError("must be a file or a list of names, with quotes around names such as true and null")
+    return value
+
+
 class Data(Section):
     source: str | None = Field(
         None, min_length=1, description="`digits`, `fashion-mnist`, an image folder, WebDataset tars or IDX files"
@@ -23,7 +29,7 @@ class Data(Section):
     autoencoder: str | None = Field(None, description="Hub name or folder; by default the teacher's, or none")
     flip: bool = Field(False, description="Train on mirrored images too")
     labelled: bool = Field(True, description="false ignores the source's classes")
-    class_names: tuple[str, ...] | str | None = Field(
+    class_names: Annotated[tuple[str, ...] | str, BeforeValidator(_file_or_names)] | None = Field(
         None, description="A list, or a file with one class a line, in the order of the labels"
     )
     limit: Count | None = Field(None, description="Use only this many images, with each class in proportion")

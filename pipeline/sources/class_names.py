@@ -27,16 +27,19 @@ def read_class_names(given: str | tuple[str, ...]) -> list[ClassName]:
         classes.append(ClassName(match[2] or match[1], match[1]) if match else ClassName(line, None))
     if not 1 <= len(classes) <= MAX_CLASSES:
         raise PipelineError(f"data.class_names lists {len(classes):,} classes. Give 1 to {MAX_CLASSES:,}, one a line.")
+    plain = [name for name, wordnet in classes if wordnet is None]
+    if 0 < len(plain) < len(classes):  # a title would shift every label by one
+        raise PipelineError(f"In data.class_names, {plain[0][:80]!r} has no WordNet id, as others have. Remove it.")
     return classes
 
 
 def folder_labels(folders: tuple[str, ...], classes: list[ClassName]) -> list[int]:
     """By name. Where no name matches, in order if there are as many folders as classes, or else by their numbers."""
-    known = defaultdict(set)
+    exact, loose = defaultdict(set), defaultdict(set)
     for label, (name, wordnet) in enumerate(classes):
-        for key in name, _plain(name), wordnet:
-            known[key].add(label)
-    matches = {folder: known.get(folder) or known.get(_plain(folder)) or set() for folder in folders}
+        exact[wordnet or name].add(label)
+        loose[_plain(name)].add(label)
+    matches = {folder: exact[folder] or loose[_plain(folder)] for folder in folders}
     if not any(matches.values()):
         numbers = all(folder.isdecimal() for folder in folders)
         if len(folders) == len(classes) and (numbers or not any(wordnet for _, wordnet in classes)):
@@ -69,6 +72,6 @@ def _lines(path: Path) -> list[str]:
         ) from None
     except UnicodeDecodeError:
         text = "\0"
-    if "\0" in text or path.suffix.lower() == ".json":
+    if "\0" in text or path.suffix.lower() in (".json", ".yaml", ".yml", ".csv", ".tsv"):
         raise PipelineError(f"data.class_names {path} is not plain UTF-8 text. Save it as that, with one class a line.")
     return text.splitlines()

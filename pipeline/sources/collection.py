@@ -6,6 +6,12 @@ import numpy as np
 from PIL.Image import Image
 
 MAX_CLASSES = 100_000
+SPLITS = frozenset({"train", "training", "val", "valid", "validation", "test", "testing"})
+
+
+def is_junk(name: str) -> bool:
+    """What operating systems and tools leave among users' files."""
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found")
 
 
 class Collection(ABC):

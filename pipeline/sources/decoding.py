@@ -1,13 +1,16 @@
 """From an image file, however it was saved, to the square of pixels that a model sees."""
 
 import errno
+import struct
 import warnings
+from contextlib import suppress
 from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-SUFFIXES = frozenset("jpg jpeg jpe jfif png webp avif bmp gif tif tiff ppm pgm".split())  # noqa: SIM905
+# Pillow cannot read HEIC. It is listed so that such photos are reported, not passed over.
+SUFFIXES = frozenset("jpg jpeg jpe jfif png webp avif bmp gif tif tiff ppm pgm heic".split())  # noqa: SIM905
 MAX_PIXELS = 120_000_000
 
 # Only the formats that those suffixes name. For some others, such as EPS, Pillow would run a program.
@@ -20,20 +23,27 @@ class Unreadable(Exception):
     """One item is no usable image. The others may be."""
 
 
+def is_image_name(name: str) -> bool:
+    _, dot, suffix = name.rpartition(".")
+    return bool(dot) and suffix.lower() in SUFFIXES
+
+
 def decode(file: BinaryIO) -> Image.Image:
     """Upright, 8 bits deep, and grey or RGB. What is transparent becomes white."""
     try:
         image: Image.Image = Image.open(file, formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        ImageOps.exif_transpose(image, in_place=True)
+        image.load()
+        with suppress(SyntaxError, TypeError, ValueError, struct.error):  # spoilt EXIF leaves the pixels good
+            ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):
             return _eight_bits(np.asarray(image))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image if image.mode in ("L", "RGB") else image.convert("RGB")
     except UnidentifiedImageError:
-        raise Unreadable("not an image") from None
+        raise Unreadable("not an image in a known format") from None
     except Image.DecompressionBombError:
         raise Unreadable(f"over the limit of {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # Pillow's decoders raise many kinds

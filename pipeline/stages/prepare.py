@@ -61,7 +61,7 @@ class Prepare(Stage):
         data, space = self.config.data, geometry.space(self.config)
         settings = {
             "data.source": self.source.fingerprint,
-            "data.limit": len(self.source),
+            "images": len(self.source),
             "data.class_names": content_hash(self.source.classes),
             "data.channels": space.image_shape[0],
             "data.size": space.image_shape[1],
@@ -111,7 +111,9 @@ class Prepare(Stage):
     def summary(self, artifact: Artifact) -> str:
         store = ImageStore.open(artifact.folder)
         classes, skipped = len(store.layout.classes), store.skipped()
-        text = f"{len(store):,} images " + (f"in {classes:,} classes." if classes > 1 else "without classes.")
+        present = np.count_nonzero(np.bincount(self.source.labels))
+        share = f"{classes:,}" if present == classes else f"{present:,} of {classes:,}"
+        text = f"{len(store):,} images " + (f"in {share} classes." if classes > 1 else "without classes.")
         if skipped:
             more = f"; and {len(skipped) - 5:,} more" if skipped[5:] else ""
             text += f" {len(skipped):,} could not be read: {'; '.join(skipped[:5])}{more}."
@@ -132,7 +134,8 @@ class Prepare(Stage):
     def _finish(self, work: Work, store: ImageStore) -> None:
         if not len(store):
             raise PipelineError(f"No image in {self.source.name} can be read, such as {store.skipped()[0]}.")
-        work.tracker.metrics({"images": len(store), "skipped": len(store.skipped())})
+        counts: dict[str, Any] = {"images": len(store), "skipped": len(store.skipped())}
+        work.tracker.metrics(counts)
         labels, columns = showcase_labels(len(store.layout.classes), store.layout.image_shape[-1])
         if shown := min(len(labels), store.image_count):
             images, _ = store.read_images(np.arange(shown))
@@ -140,10 +143,7 @@ class Prepare(Stage):
         # Not the shards' bytes: latents differ in their last bits between devices, so remaking one damaged shard
         # would disown everything trained on the store.
         made_from = {key: value for key, value in work.artifact.settings.items() if key != "data.shard_size"}
-        lost = store.skipped()
-        work.artifact.finish(
-            digest=content_hash([made_from, len(store), store.image_count]), images=len(store), skipped=len(lost)
-        )
+        work.artifact.finish(digest=content_hash([made_from, len(store), store.image_count]), **counts)
 
 
 def _check_same_classes(source: Source, classes: tuple[str, ...]) -> None:

@@ -1,0 +1,70 @@
+"""Remembers what reading some files gave, for as long as the file system says that they are untouched."""
+
+import hashlib
+import logging
+import os
+import random
+import time
+import uuid
+import zipfile
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from ..progress import progress
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Findings = dict[str, np.ndarray]
+
+VERSION = 1
+SETTLING_SECONDS = 3.0
+"""Timestamps are coarse, so a file written just now could change again without showing it."""
+_THREADS = 4
+_WORTH_A_BAR = 64
+
+
+def remembered(kind: str, paths: Iterable[str], read: Callable[[], Findings]) -> Findings:
+    """The change time is part of the key: unlike the modification time, `cp -p` and `touch` cannot set it back."""
+    key, newest = hashlib.sha256(f"{VERSION} {kind}".encode()), 0
+    for path in paths:
+        key.update(os.fsencode(path) + b"\0")
+        with suppress(FileNotFoundError):
+            stat = os.stat(path)  # noqa: PTH116
+            key.update(b"%d %d %d %d\0" % (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+            newest = max(newest, stat.st_ctime_ns)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    memo = cache / "xyzflow" / "sources" / f"{key.hexdigest()}.npz"
+    with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), memo.open("rb") as file:
+        return dict(np.load(file, allow_pickle=False))
+
+    settled = time.time() - newest / 1e9 > SETTLING_SECONDS
+    findings = read()
+    if settled:
+        draft = memo.with_name(f"{uuid.uuid4().hex}.npz")
+        try:
+            memo.parent.mkdir(parents=True, exist_ok=True)
+            np.savez(draft, **findings)  # type: ignore[arg-type]
+            draft.replace(memo)
+        except OSError as error:  # a read-only home costs time, and nothing else
+            log.debug("Cannot write %s: %s", memo, error)
+    return findings
+
+
+def scanned(scan: Callable[[int], T], count: int) -> Sequence[T]:
+    """`scan` of each part. Every process takes them in an order of its own, so ranks find each other's memos."""
+    order = random.Random().sample(range(count), count)
+    pool, found = ThreadPoolExecutor(_THREADS), {}
+    try:
+        with progress("scan", count, shown=count >= _WORTH_A_BAR) as bar:
+            for part, result in zip(order, pool.map(scan, order), strict=True):
+                found[part] = result
+                bar.advance()
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return [found[part] for part in range(count)]
