@@ -1,9 +1,48 @@
-from pydantic import Field
+import re
+from typing import Annotated, Literal, get_args
 
-from .section import BatchSize, Section, Whole
+from pydantic import BeforeValidator, Field, field_validator
+
+from .section import BatchSize, Section, Whole, listed
+
+ModelName = Literal["teacher", "undistilled", "regression", "adversarial"]
+MODELS: tuple[ModelName, ...] = get_args(ModelName)
+FLOOR = "real data"
+NAME_LENGTH = 20
 
 
 class Evaluate(Section):
     samples: Whole = Field(10_000, ge=8, le=1_000_000, description="Images drawn from each model")
-    features: str = Field("classifier", description="The feature extractor")
-    batch_size: BatchSize = Field(256, description="Images drawn at a time")
+    models: Annotated[tuple[ModelName, ...], BeforeValidator(listed)] = Field(
+        MODELS, min_length=1, description="The table's rows: teacher, undistilled, regression, adversarial"
+    )
+    others: dict[str, str] = Field({}, max_length=32, description="More rows: a name, and a folder or .npz of samples")
+    features: str = Field(
+        "auto",
+        min_length=1,
+        description="`classifier`, `inception` or its .pth file, `dinov2` or its hub name; `auto` goes by the images",
+    )
+    reference: str | None = Field(None, description="ADM's .npz or a data source; by default the training images")
+    save_samples: bool = Field(False, description="Write each model's samples as an .npz in ADM's format")
+    batch_size: BatchSize = Field(256, description="Images that a process draws at a time")
+
+    @field_validator("models")
+    @classmethod
+    def _in_order(cls, models: tuple[ModelName, ...]) -> tuple[ModelName, ...]:
+        return tuple(name for name in MODELS if name in models)
+
+    @field_validator("others")
+    @classmethod
+    def _plain_names(cls, others: dict[str, str]) -> dict[str, str]:
+        """A name becomes a file's name and a spreadsheet's cell."""
+        taken = {*MODELS, FLOOR, "reference"}
+        for name in others:
+            if not re.fullmatch(r"\w[\w ()+-]*", name) or len(name) > NAME_LENGTH:
+                raise ValueError(
+                    f"the name {name!r} must be up to {NAME_LENGTH} letters, digits, spaces and ( ) + - _, "
+                    "and start with a letter or digit"
+                )
+            if name.casefold() in taken:
+                raise ValueError(f"the name {name!r} is taken by another row")
+            taken.add(name.casefold())
+        return others

@@ -1,1 +1,1 @@
-"""Feature extractors and sample-quality metrics."""
+"""How near generated images come to real ones. Import the module that you need: some are slow to load."""

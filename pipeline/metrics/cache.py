@@ -1,0 +1,74 @@
+"""Samples, features and classifiers, kept in the work directory under their content for all evaluations to share."""
+
+import logging
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from ...storage.artifacts import Artifact, Workdir
+from ...storage.errors import DamageError
+from ...storage.leases import in_turn
+from .classifier import MAX_IMAGES, RECIPE, Classifier
+from .extractor import Extractor, Features
+from .image_sets import ImageSet
+
+log = logging.getLogger(__name__)
+
+STAGE = "features"
+VERSION = 1
+FILE = "tensors.safetensors"
+
+
+class Cache:
+    def __init__(self, workdir: Workdir) -> None:
+        self.workdir = workdir
+        self.uses: list[list[str]] = []
+
+    def artifact(self, kind: str, settings: dict[str, Any]) -> Artifact:
+        artifact = self.workdir.artifact(STAGE, {"kind": kind, "version": VERSION, **settings})
+        if [STAGE, artifact.key] not in self.uses:
+            self.uses.append([STAGE, artifact.key])
+        return artifact
+
+    def classifier(self, images: ImageSet) -> Classifier:
+        images = images.first(MAX_IMAGES)
+        artifact = self.artifact("classifier", {"recipe": RECIPE, **images.identity()})
+        with _made(artifact, lambda path: path.write_bytes(Classifier.train(images).weights)) as path:
+            return Classifier(path.read_bytes(), images)
+
+    def features(self, images: ImageSet, extractor: Extractor, device: torch.device) -> Features:
+        def make(path: Path) -> None:
+            tensors = vars(extractor.features(images, device))
+            save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, path)
+
+        artifact = self.artifact("features", {"extractor": extractor.fingerprint, **images.identity()})
+        with _made(artifact, make) as path:
+            return Features(**load_file(path))
+
+
+@contextmanager
+def _made(artifact: Artifact, make: Callable[[Path], object]) -> Iterator[Path]:
+    """The artifact's file. Whoever comes first makes it, and the others wait."""
+    with in_turn(artifact.folder, "turn"):
+        if not _sound(artifact):
+            with artifact.working(1), tempfile.TemporaryDirectory(prefix="xyzflow-") as folder:
+                make(Path(folder, FILE))
+                artifact.finish(Path(folder))
+    with artifact.folder.local() as local:
+        yield local / FILE
+
+
+def _sound(artifact: Artifact) -> bool:
+    if not artifact.complete:
+        return False
+    try:
+        artifact.check()
+    except DamageError:
+        log.warning("%s is damaged, and is made again.", artifact.folder)
+        return False
+    return True

@@ -1,0 +1,93 @@
+"""A small classifier trained on the spot: features that suit small images, with no download."""
+
+import hashlib
+import math
+from typing import Self
+
+import torch
+from safetensors.torch import load, save
+from torch import Tensor, nn
+from torch.nn.functional import adaptive_avg_pool2d, cross_entropy
+
+from ...models.pixels import from_uint8
+from ...storage.order import batch_indices
+from ..progress import progress
+from .extractor import Extractor
+from .image_sets import ImageSet
+
+RECIPE = 1
+"""Raise it with any change below: cached classifiers are found by it."""
+MAX_SIDE = 32
+MAX_IMAGES = 60_000
+MAX_STEPS = 3000
+EPOCHS = 12
+BATCH = 64
+WIDTH = 128
+TURNS = 4
+
+
+class Classifier(Extractor):
+    """Where the images have no classes, it learns to tell which way up they are."""
+
+    batch_size = 512
+
+    def __init__(self, weights: bytes, images: ImageSet) -> None:
+        self.weights, self.fingerprint = weights, hashlib.sha256(weights).hexdigest()
+        self.classes = images.classes if len(images.classes) > 1 else None
+        self.name = f"{'classifier' if self.classes else 'rotation classifier'} {self.fingerprint[:8]}"
+        self.network = _network(images)
+        self.network.load_state_dict(load(weights))
+
+    @classmethod
+    def train(cls, images: ImageSet) -> Self:
+        """On the CPU and from a seed of its own, so that all runs on the same images share it."""
+        pixels, labels = _examples(images)
+        network = _network(images)
+        steps = min(MAX_STEPS, math.ceil(EPOCHS * len(pixels) / BATCH))
+        optimizer = torch.optim.AdamW(network.parameters(), fused=True)
+        with torch.enable_grad(), progress("classifier", steps) as bar:
+            for step in range(steps):
+                rows = torch.from_numpy(batch_indices(0, step, BATCH, len(pixels)))
+                x, y = from_uint8(pixels[rows]), labels[rows]
+                if len(images.classes) < 2:
+                    x = torch.cat([part.rot90(turn, (2, 3)) for turn, part in enumerate(x.chunk(TURNS))])
+                    y = torch.arange(TURNS).repeat_interleave(BATCH // TURNS)
+                optimizer.param_groups[0]["lr"] = 3e-3 * min(1, (step + 1) / 10) * (1 - step / steps)
+                loss = cross_entropy(network(x), y)
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                bar.advance(loss=loss.item())
+        return cls(save(network.state_dict()), images)
+
+    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        network = self.network.to(images.device)
+        points = network[:-1](from_uint8(_shrunk(images)))
+        return points, network[-1](points) if self.classes else None
+
+
+def _network(images: ImageSet) -> nn.Sequential:
+    channels, side = images.shape[0], min(images.shape[1], MAX_SIDE)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        width = 32 if side <= 8 else 16
+        layers: list[nn.Module] = [nn.Conv2d(channels, width, 3, padding=1), nn.ReLU()]
+        while side > 4:
+            wider = min(2 * width, 64)
+            layers += [nn.Conv2d(width, wider, 3, stride=2, padding=1), nn.ReLU()]
+            width, side = wider, -(-side // 2)
+        outputs = len(images.classes) if len(images.classes) > 1 else TURNS
+        head = [nn.Flatten(), nn.Linear(width * side**2, WIDTH), nn.ReLU(), nn.Linear(WIDTH, outputs)]
+        return nn.Sequential(*layers, *head)
+
+
+def _examples(images: ImageSet) -> tuple[Tensor, Tensor]:
+    batches = [(_shrunk(batch), labels) for batch, labels in images.first(MAX_IMAGES).batches()]
+    pixels, labels = zip(*batches, strict=True)
+    return torch.cat(pixels), torch.cat(labels)
+
+
+def _shrunk(images: Tensor) -> Tensor:
+    if images.shape[-1] <= MAX_SIDE:
+        return images
+    return adaptive_avg_pool2d(images.float(), MAX_SIDE).round().to(torch.uint8)

@@ -1,0 +1,119 @@
+"""Images to be scored, wherever they lie."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...models.weights import stamp
+from ...storage.artifacts import Artifact
+from ...storage.images import ImageStore
+from ..config.data import Data
+from ..errors import PipelineError
+from ..sources import open_source, read_images
+from ..stage import content
+from . import adm
+
+Shape = tuple[int, int, int]
+Batches = Iterator[tuple[Tensor, Tensor]]
+"""uint8 (n, C, H, W), and labels."""
+
+LUMA = (0.299, 0.587, 0.114)
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    name: str
+    fingerprint: str  # of the content; with the shape and the count it determines the images
+    shape: Shape
+    count: int
+    classes: tuple[str, ...]  # what the labels number
+    read: Callable[[], Batches]
+
+    def first(self, count: int) -> "ImageSet":
+        return replace(self, count=min(count, self.count))
+
+    def identity(self) -> dict[str, object]:
+        return {"images": self.fingerprint, "shape": self.shape, "count": self.count, "classes": len(self.classes)}
+
+    def batches(self) -> Batches:
+        left = self.count
+        for images, labels in self.read():
+            if len(images):
+                yield images[:left], labels[:left]
+            left -= len(images)
+            if left <= 0:
+                return
+        if left == self.count:
+            raise PipelineError(f"{self.name} holds no image that can be read.")
+
+
+def training_images(prepared: Artifact) -> ImageSet:
+    store = ImageStore.open(prepared.folder)
+    channels, height, width = store.layout.image_shape
+    size = max(1, min(4096, adm.READ_BYTES // (channels * height * width)))
+
+    def read() -> Batches:
+        for start in range(0, store.image_count, size):
+            images, labels = store.read_images(np.arange(start, min(start + size, store.image_count)))
+            yield torch.tensor(images), torch.tensor(labels, dtype=torch.long)
+
+    shape = (channels, height, width)
+    return ImageSet("training images", content(prepared), shape, store.image_count, store.layout.classes, read)
+
+
+def open_images(name: str, source: str, shape: Shape, pad: bool = False) -> ImageSet:
+    """An `.npz`, which must have this size already, or any data source, which is fitted to it as real data is."""
+    if is_npz(source):
+        return _npz_images(name, Path(source).expanduser(), shape)
+    if not source.strip():
+        raise PipelineError("The path of a set of images is empty. Give a folder, an .npz or a data source.")
+    opened = open_source(Data(source=source, pad=pad))
+
+    def read() -> Batches:
+        for images, labels in read_images(opened, shape):
+            yield torch.as_tensor(images), torch.as_tensor(labels, dtype=torch.long)
+
+    return ImageSet(name, opened.fingerprint + "+padded" * pad, shape, len(opened), opened.classes, read)
+
+
+def is_npz(source: str) -> bool:
+    return source.lower().endswith(".npz")
+
+
+def file_digest(path: Path) -> str:
+    try:
+        return _digest(path, stamp(path))
+    except OSError as error:
+        raise PipelineError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+@cache
+def _digest(path: Path, _: tuple[int, ...]) -> str:
+    """Settings are asked for many times a run, and these files have gigabytes."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _npz_images(name: str, path: Path, shape: Shape) -> ImageSet:
+    count, (channels, height, width) = adm.image_layout(path)
+    if (height, width) != shape[1:]:
+        raise PipelineError(
+            f"{path} holds images of {width}×{height} pixels, and the others have {shape[2]}×{shape[1]}. "
+            "Figures from different resolutions cannot be compared: use a file of that size."
+        )
+    if shape[0] not in (1, 3):
+        raise PipelineError(f"{path} holds pictures, and the models draw {shape[0]} channels. Add their autoencoder.")
+
+    def read() -> Batches:
+        for images in adm.read_images(path):
+            if shape[0] < channels:
+                images = torch.einsum("nchw,c->nhw", images.float(), torch.tensor(LUMA)).round().byte()[:, None]
+            yield images.expand(-1, *shape), torch.zeros(len(images), dtype=torch.long)
+
+    return ImageSet(name, file_digest(path), shape, count, ("0",), read)

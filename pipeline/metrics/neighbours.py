@@ -1,0 +1,48 @@
+"""Precision and recall for generative models (Kynkäänniemi et al. 2019), in blocks of bounded size."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+K = 3
+BLOCK_DISTANCES = 2**24
+"""Distances held at once: 64 MB, where 50,000 against 50,000 would take 10 GB."""
+
+
+@dataclass(frozen=True)
+class Manifold:
+    """The union of balls that reach from each point to its K-th nearest neighbour."""
+
+    points: Tensor
+    squared_radii: Tensor
+
+    @classmethod
+    def of(cls, points: Tensor) -> Self:
+        radii = points.new_empty(len(points))
+        for rows, distances in _squared_distances(points, points):
+            radii[rows] = distances.topk(K + 1, largest=False).values[:, K]  # the nearest is the point itself
+        return cls(points, radii)
+
+
+def precision_recall(generated: Manifold, real: Manifold) -> tuple[float, float]:
+    """The share of generated points on the real manifold, and of real points on the generated one."""
+    precise = 0
+    recalled = torch.zeros_like(real.squared_radii, dtype=torch.bool)
+    for rows, distances in _squared_distances(generated.points, real.points):
+        precise += int((distances <= real.squared_radii).any(1).sum())
+        recalled |= (distances <= generated.squared_radii[rows, None]).any(0)
+    return precise / len(generated.points), int(recalled.sum()) / len(real.points)
+
+
+def _squared_distances(xs: Tensor, ys: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Each block is overwritten by the next."""
+    norms = torch.linalg.vector_norm(ys, dim=1).square()
+    size = min(len(xs), max(1, BLOCK_DISTANCES // len(ys)))
+    buffer = xs.new_empty(size, len(ys))
+    for start in range(0, len(xs), size):
+        block = xs[start : start + size]
+        distances = torch.addmm(norms, block, ys.T, alpha=-2, out=buffer[: len(block)])
+        yield slice(start, start + size), distances.add_(block.square().sum(1, keepdim=True))

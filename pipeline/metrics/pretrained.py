@@ -1,0 +1,123 @@
+"""Extractors with published weights: Inception, for FID, and DINOv2."""
+
+import logging
+import tempfile
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ...models.repository import LocalRepository, open_repository
+from ...models.torch_files import read_state
+from ..errors import PipelineError
+from .extractor import Extractor
+from .image_sets import file_digest
+
+log = logging.getLogger(__name__)
+
+INCEPTION_URL = (
+    "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth"
+)
+DINOV2 = "facebook/dinov2-large"
+DINOV2_SIDE = 224
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class Inception(Extractor):
+    """torch-fidelity's port of the TensorFlow graph that ADM's evaluator runs, with that graph's resizing."""
+
+    distance = "FID"
+    WIDTH = 2048
+
+    def __init__(self, weights: Path | None) -> None:
+        _require("torch_fidelity", "Inception", "inception")
+        self.path = weights or _downloaded_inception()
+        if not self.path.is_file():
+            raise PipelineError(f"{self.path} does not exist. Inception's weights are at {INCEPTION_URL}")
+        self.fingerprint = file_digest(self.path)
+        self.name = f"Inception-v3 {self.fingerprint[:8]}"
+
+    @cached_property
+    def network(self) -> Any:
+        try:
+            from torch_fidelity import FeatureExtractorInceptionV3
+        except (ImportError, RuntimeError) as error:
+            raise PipelineError(f"torch-fidelity does not load: {error}. Does torchvision match torch?") from None
+        # torch-fidelity would run any pickle that it is given, so it gets only tensors that were read safely.
+        with tempfile.NamedTemporaryFile(suffix=".pth") as copy:
+            torch.save(read_state(self.path, nests=[]), copy.name)
+            try:
+                return FeatureExtractorInceptionV3("inception", ["2048", "logits_unbiased"], copy.name)
+            except RuntimeError:
+                raise PipelineError(f"{self.path} holds another network. Inception is at {INCEPTION_URL}") from None
+
+    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            points, logits = self.network.to(images.device)(images.expand(-1, 3, -1, -1))
+        return points, logits
+
+
+class Dinov2(Extractor):
+    """The class token, of images resized to 224 pixels by Pillow's bicubic filter."""
+
+    distance = "FD"
+
+    def __init__(self, source: str) -> None:
+        _require("transformers", "DINOv2", "dinov2")
+        repository = open_repository(source)
+        if not str(repository.json("config.json").get("model_type")).startswith("dinov2"):
+            raise PipelineError(f"{source} is no DINOv2 model. Name one, such as {DINOV2}.")
+        if not repository.has("model.safetensors"):
+            raise PipelineError(f"{source} has no model.safetensors. Copy or download it again.")
+        weights = repository.path("model.safetensors")
+        self.folder, self.fingerprint = weights.parent, file_digest(weights)
+        self.name = f"DINOv2 {self.folder.resolve().name if isinstance(repository, LocalRepository) else source}"
+
+    @cached_property
+    def network(self) -> Any:
+        from safetensors import SafetensorError
+        from transformers import AutoModel
+
+        try:
+            model, report = AutoModel.from_pretrained(
+                self.folder, use_safetensors=True, dtype=torch.float32, output_loading_info=True
+            )
+        except (OSError, RuntimeError, SafetensorError) as error:
+            raise PipelineError(f"{self.folder} does not load: {error}. Download it again.") from None
+        if report["missing_keys"]:
+            raise PipelineError(f"{self.folder} lacks {min(report['missing_keys'])}. Download it again.")
+        return model.eval()
+
+    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        pictures = map(Image.fromarray, images.cpu().expand(-1, 3, -1, -1).permute(0, 2, 3, 1).contiguous().numpy())
+        resized = np.stack([picture.resize((DINOV2_SIDE,) * 2, Image.Resampling.BICUBIC) for picture in pictures])
+        x = torch.from_numpy(resized).to(images.device) / 255
+        x = (x - x.new_tensor(IMAGENET_MEAN)) / x.new_tensor(IMAGENET_STD)
+        # A copy, since the class token is a view that would keep every token alive.
+        return self.network.to(images.device)(x.permute(0, 3, 1, 2)).pooler_output.clone(), None
+
+
+def _require(module: str, name: str, extra: str) -> None:
+    if find_spec(module) is None:
+        raise PipelineError(
+            f"{name} features need: pip install 'xyzflow[{extra}]'. The features `classifier` need no installation."
+        )
+
+
+def _downloaded_inception() -> Path:
+    path = Path(torch.hub.get_dir(), "checkpoints", INCEPTION_URL.rpartition("/")[2])
+    if not path.is_file():
+        log.info("Downloading Inception's weights to %s", path)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            torch.hub.download_url_to_file(INCEPTION_URL, str(path), progress=False)
+        except OSError as error:
+            raise PipelineError(
+                f"Cannot download {INCEPTION_URL}: {error}. Fetch it elsewhere, and give its path as the features."
+            ) from None
+    return path

@@ -1,0 +1,68 @@
+"""What samples are scored against."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from ..errors import PipelineError
+from . import adm
+from .extractor import Extractor
+from .image_sets import ImageSet, Shape, file_digest, is_npz, open_images
+from .pretrained import Inception
+from .scores import MIN_IMAGES
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Images, their statistics, or both."""
+
+    name: str
+    fingerprint: str
+    images: ImageSet | None
+    statistics: adm.Statistics | None = None
+
+    @classmethod
+    def of(cls, images: ImageSet) -> Self:
+        require_enough(images.name, images.count, 2 * MIN_IMAGES)  # the floor may need both halves
+        return cls(images.name, images.fingerprint, images)
+
+    @classmethod
+    def open(cls, source: str, shape: Shape, pad: bool = False) -> Self:
+        name, path = Path(source).name or source, Path(source).expanduser()
+        statistics = adm.read_statistics(path) if is_npz(source) else None
+        if statistics is None:
+            return cls.of(open_images(name, source, shape, pad))
+        images = cls.of(open_images(name, source, shape)).images if adm.has_images(path) else None
+        # Statistics do not show their resolution, but ADM's files have it in their names.
+        named = re.search(r"imagenet[_-]?(64|128|256|512)(?!\d)", name, re.IGNORECASE)
+        side = statistics.side or (int(named[1]) if named and images is None else shape[1])
+        if side != shape[1]:
+            raise PipelineError(
+                f"{name} holds statistics of {side}-pixel images, and the samples have {shape[1]}. "
+                "Figures from different resolutions cannot be compared: use a reference of that size."
+            )
+        return cls(name, file_digest(path), images, statistics)
+
+    def usable_statistics(self, extractor: Extractor | None) -> adm.Statistics | None:
+        """None where the images have to serve instead. `extractor` is None for a classifier yet to be trained."""
+        statistics = self.statistics
+        if statistics is None:
+            return None
+        adms = statistics.extractor is None and len(statistics.mean) == Inception.WIDTH
+        if extractor is not None and (
+            statistics.extractor == extractor.fingerprint or (adms and isinstance(extractor, Inception))
+        ):
+            return statistics
+        if self.images is not None:
+            return None
+        owner = "Inception" if adms else f"another extractor ({len(statistics.mean)} features)"
+        raise PipelineError(
+            f"{self.name} holds statistics from {owner}, not from {extractor.name if extractor else 'the classifier'}. "
+            "Use the features that it was made with, or a reference that has images."
+        )
+
+
+def require_enough(name: str, count: int, least: int = MIN_IMAGES) -> None:
+    if count < least:
+        raise PipelineError(f"Scores need at least {least} images, and there are {count} in {name}. Give more.")

@@ -1,0 +1,194 @@
+"""Compares the teacher, the teacher at the student's schedule, and both students, all from the same noise."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ...storage.artifacts import Artifact
+from ..config.evaluate import FLOOR, ModelName
+from ..errors import PipelineError
+from ..geometry import outside_teacher, space, teacher_guidance
+from ..metrics import adm
+from ..metrics.cache import Cache
+from ..metrics.choice import pretrained_extractor
+from ..metrics.comparison import Comparison
+from ..metrics.contenders import SOURCES, identity, load_sampler
+from ..metrics.drawing import Drawing, drawn
+from ..metrics.image_sets import ImageSet, open_images, training_images
+from ..metrics.pretrained import Dinov2, Inception
+from ..metrics.reference import Reference, require_enough
+from ..report import RESULTS, Results
+from ..stage import Inputs, Stage, Work, content, dotted
+
+REFERENCE_NOISE = 2**32
+"""Where the teacher's samples are the reference, their noise starts here, beyond any row's."""
+FEATURE_BYTES = 4 * (2048 + 1008)  # of an image, in the widest extractor
+
+
+class Evaluate(Stage):
+    name = "evaluate"
+    unit = "images"
+
+    def needs(self) -> tuple[str, ...]:
+        settings = self.config.evaluate
+        stages = {SOURCES[name] for name in settings.models}
+        if self._against_teacher():
+            stages.add("teacher")
+        # A teacher can be checked against a published reference before a million images are prepared.
+        if not (stages == {"teacher"} and settings.reference and self._pretrained()):
+            stages.add("prepare")
+        return tuple(stage for stage in ("prepare", "teacher", "distill", "adversarial") if stage in stages)
+
+    def check(self) -> None:
+        if not self._models():
+            raise PipelineError("evaluate.models names only the adversarial student, whose stage is skipped. Add one.")
+        teacher_guidance(self.config)
+        for images in self._others():
+            require_enough(f"evaluate.others.{images.name}", images.count)
+        reference, pretrained = self._reference(), self._pretrained()
+        if isinstance(pretrained, Inception):
+            _ = pretrained.network  # a wrong file fails now
+        if pretrained is None and self.config.data.source is None and reference and reference.images is None:
+            raise PipelineError("The classifier learns from real images. Set data.source, or other evaluate.features.")
+
+    def settings(self, inputs: Inputs) -> dict[str, Any]:
+        reference, pretrained = self._reference(), self._pretrained()
+        own = self.config.evaluate.model_dump(include={"samples", "batch_size", "save_samples"}) | {
+            "models": {name: identity(name, self.config, inputs) for name in self._models()},
+            "others": {images.name: images.fingerprint for images in self._others()},
+            "features": pretrained.fingerprint if pretrained else "classifier",
+            "reference": reference and reference.fingerprint,
+        }
+        if self._against_teacher():
+            own["reference"] = identity("teacher", self.config, inputs)
+        real = content(inputs["prepare"]) if "prepare" in inputs else None
+        return {"seed": self.config.seed, "prepare": real, **dotted("evaluate", own)}
+
+    def total(self) -> int:
+        return self.config.evaluate.samples * len(self._models())
+
+    def disk(self) -> int:
+        """With the cache that it fills."""
+        settings, (channels, *sides) = self.config.evaluate, space(self.config).image_shape
+        pixels = math.prod(sides) * (channels + max(channels, 3) * settings.save_samples)
+        return (self.total() + settings.samples * self._against_teacher()) * (pixels + FEATURE_BYTES)
+
+    def run(self, work: Work) -> None:
+        ranks, cache, samples = work.ranks, Cache(self.job.workdir), self.config.evaluate.samples
+        training = training_images(work.inputs["prepare"]) if "prepare" in work.inputs else None
+        reference = self._reference()
+        if self._against_teacher():
+            drawing, images = self._drawing("teacher", work, cache, training, REFERENCE_NOISE)
+            drawing.run()
+            reference = Reference("the teacher, from other noise", images.fingerprint, images)
+        # Before the models draw, so that a reference that does not fit costs nothing.
+        comparison = self._comparison(reference, training, cache, work) if ranks.first else None
+
+        sets: list[ImageSet] = []
+        for name in self._models():
+            drawing, images = self._drawing(name, work, cache, training)
+            timing = drawing.run()
+            sets.append(images)
+            if comparison and timing:
+                comparison.add(images, timing.steps, timing.seconds)
+                work.artifact.update(done=samples * len(sets), uses=cache.uses)
+        if comparison:
+            for images in self._others():
+                comparison.add(images)
+            self._publish(comparison, comparison.results(drawing.conditions), sets, work)
+
+    def summary(self, artifact: Artifact) -> str:
+        results = Results.from_json(artifact.folder.read_json(RESULTS))
+        files = ", ".join(sorted({name.partition("/")[0] for name in artifact.manifest().files}))  # type: ignore[union-attr]
+        return f"{results.table()}\n\nPictures and results are in {artifact.folder}\n  {files}"
+
+    def _models(self) -> list[ModelName]:
+        """Those asked for, less the adversarial student where its stage is skipped."""
+        config = self.config
+        teacher = outside_teacher(config)
+        adversarial = config.adversarial.steps and config.data.source and (teacher is None or teacher.lends_features)
+        return [name for name in config.evaluate.models if adversarial or name != "adversarial"]
+
+    def _against_teacher(self) -> bool:
+        return self.config.data.source is None and self.config.evaluate.reference is None
+
+    def _reference(self) -> Reference | None:
+        source = self.config.evaluate.reference
+        return None if source is None else Reference.open(source, space(self.config).image_shape, self.config.data.pad)
+
+    def _pretrained(self) -> Inception | Dinov2 | None:
+        return pretrained_extractor(self.config.evaluate.features, space(self.config).image_shape, self._reference())
+
+    def _others(self) -> list[ImageSet]:
+        shape, pad = space(self.config).image_shape, self.config.data.pad
+        return [open_images(name, source, shape, pad) for name, source in self.config.evaluate.others.items()]
+
+    def _drawing(
+        self, name: ModelName, work: Work, cache: Cache, training: ImageSet | None, offset: int = 0
+    ) -> tuple[Drawing, ImageSet]:
+        config, settings = self.config, self.config.evaluate
+        key = {**identity(name, config, work.inputs), "seed": config.seed, "noise": offset}
+        artifact = cache.artifact("samples", key)
+        teacher = outside_teacher(config)
+        classes = teacher.classes if teacher else training.classes  # type: ignore[union-attr]
+        if training and len(training.classes) == len(classes):
+            classes = training.classes  # the same classes, which an outside teacher may name in its own way
+        title = "reference" if offset else name
+        load = partial(load_sampler, name, config, work.inputs, work.ranks)
+        read = partial(drawn, artifact.folder, len(classes))
+        return (
+            Drawing(title, artifact, load, config.seed, settings.samples, settings.batch_size, work.ranks, offset),
+            ImageSet(title, artifact.key, space(config).image_shape, settings.samples, classes, read),
+        )
+
+    def _comparison(
+        self, reference: Reference | None, training: ImageSet | None, cache: Cache, work: Work
+    ) -> Comparison:
+        extractor = self._pretrained() or cache.classifier(training or reference.images)  # type: ignore[arg-type, union-attr]
+        floor = "reference" if self._against_teacher() else FLOOR
+        samples = self.config.evaluate.samples
+        comparison = Comparison(reference, training, samples, extractor, cache, work.ranks.device, floor)
+        if self._against_teacher():
+            comparison.notes.insert(
+                0, "There is no real data, so these figures measure likeness to the teacher's samples, not quality."
+            )
+        return comparison
+
+    def _publish(self, comparison: Comparison, results: Results, sets: list[ImageSet], work: Work) -> None:
+        from PIL import Image
+
+        from ..plots import PLOT, SAMPLES, grid_path, save_pictures
+
+        with _draft(work.artifact) as folder:
+            results.save(folder)
+            save_pictures(results, comparison.pictures, folder)
+            comparison.save_statistics(folder / "statistics.npz", sets[0].shape[1])
+            for images in sets if self.config.evaluate.save_samples else []:
+                batches = (batch for batch, _ in images.batches())
+                adm.write_images(folder / f"{images.name}.npz", batches, images.count, images.shape)
+            shared = {"extractor": results.extractor, "distance": results.distance, "reference": results.reference}
+            for row in results.all_rows:
+                parameters = {"model": row.name, "samples": row.samples, "steps": row.steps, **shared}
+                work.tracker.child(row.name, parameters, row.metrics, [grid_path(folder, row.name)])
+            for name in SAMPLES, PLOT:
+                with Image.open(folder / name) as picture:
+                    work.tracker.image(Path(name).stem, picture.convert("RGB"))
+            for name in RESULTS, "results.csv":
+                work.tracker.file(folder / name)
+            work.artifact.finish(folder, uses=comparison.cache.uses)
+
+
+@contextmanager
+def _draft(artifact: Artifact) -> Iterator[Path]:
+    """Beside the artifact where possible: saved samples can be larger than the system's temporary disk."""
+    folder = artifact.folder.path / "draft" if artifact.folder.is_local else Path(tempfile.mkdtemp(prefix="xyzflow-"))
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
