@@ -3,6 +3,7 @@
 import math
 import shutil
 import tempfile
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,13 +17,14 @@ from ..geometry import outside_teacher, space, teacher_guidance
 from ..metrics import adm
 from ..metrics.cache import Cache
 from ..metrics.choice import pretrained_extractor
+from ..metrics.classifier import RECIPE
 from ..metrics.comparison import Comparison
 from ..metrics.contenders import SOURCES, identity, load_sampler
 from ..metrics.drawing import Drawing, drawn
 from ..metrics.image_sets import ImageSet, open_images, training_images
 from ..metrics.pretrained import Dinov2, Inception
 from ..metrics.reference import Reference, require_enough
-from ..report import RESULTS, Results
+from ..report import COLUMNS, RESULTS, Results
 from ..stage import Inputs, Stage, Work, content, dotted
 
 REFERENCE_NOISE = 2**32
@@ -61,7 +63,7 @@ class Evaluate(Stage):
         own = self.config.evaluate.model_dump(include={"samples", "batch_size", "save_samples"}) | {
             "models": {name: identity(name, self.config, inputs) for name in self._models()},
             "others": {images.name: images.fingerprint for images in self._others()},
-            "features": pretrained.fingerprint if pretrained else "classifier",
+            "features": pretrained.fingerprint if pretrained else f"classifier, recipe {RECIPE}",
             "reference": reference and reference.fingerprint,
         }
         if self._against_teacher():
@@ -105,7 +107,8 @@ class Evaluate(Stage):
     def summary(self, artifact: Artifact) -> str:
         results = Results.from_json(artifact.folder.read_json(RESULTS))
         files = ", ".join(sorted({name.partition("/")[0] for name in artifact.manifest().files}))  # type: ignore[union-attr]
-        return f"{results.table()}\n\nPictures and results are in {artifact.folder}\n  {files}"
+        listed = textwrap.fill(files, COLUMNS, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
+        return f"{results.table()}\n\nPictures and results are in {artifact.folder}\n{listed}"
 
     def _models(self) -> list[ModelName]:
         """Those asked for, less the adversarial student where its stage is skipped."""
@@ -134,6 +137,8 @@ class Evaluate(Stage):
         config, settings = self.config, self.config.evaluate
         key = {**identity(name, config, work.inputs), "seed": config.seed, "noise": offset}
         artifact = cache.artifact("samples", key)
+        if work.ranks.first:
+            work.artifact.update(uses=cache.uses)  # already now, so that cleaning spares an interrupted drawing
         teacher = outside_teacher(config)
         classes = teacher.classes if teacher else training.classes  # type: ignore[union-attr]
         if training and len(training.classes) == len(classes):

@@ -1,0 +1,252 @@
+"""Scoring files of samples, ADM's formats, and the extractors."""
+
+import csv
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from sklearn.datasets import load_digits
+
+from xyzflow.pipeline.errors import USER_ERRORS, PipelineError
+from xyzflow.pipeline.metrics import adm
+from xyzflow.pipeline.metrics.classifier import Classifier
+from xyzflow.pipeline.metrics.image_sets import open_images
+from xyzflow.pipeline.metrics.pretrained import Dinov2, Inception
+from xyzflow.pipeline.metrics.score import score
+from xyzflow.pipeline.report import METRICS, Results, Row
+
+DIGITS = load_digits()
+PIXELS = np.repeat((DIGITS.images * 255 / 16).round().astype(np.uint8)[..., None], 3, axis=3)
+NOISE = np.random.default_rng(0).integers(0, 256, (100, 8, 8, 3), dtype=np.uint8)
+CPU = torch.device("cpu")
+
+
+def npz(path, *images, **arrays):
+    with path.open("wb") as file:
+        np.savez(file, *images, **arrays)
+    return str(path)
+
+
+def folder_of(path, rows, by_class=False):
+    for row in rows:
+        folder = path / str(DIGITS.target[row]) if by_class else path
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(PIXELS[row]).save(folder / f"{row}.png")
+    return str(path)
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+@pytest.fixture(scope="module")
+def scored(tmp_path_factory):
+    root = tmp_path_factory.mktemp("score")
+    samples = [
+        npz(root / "file.NPZ", PIXELS[300:400]),
+        folder_of(root / "folder", range(300, 400), by_class=True),
+        npz(root / "=noise().npz", NOISE),
+    ]
+    reference = folder_of(root / "real", range(300), by_class=True)
+    return score(samples, reference, out=str(root / "out")), root / "out"
+
+
+def test_a_folder_and_an_npz_of_the_same_images_score_alike_and_far_above_noise(scored):
+    file, folder, noise = (row.metrics for row in scored[0].rows)
+    for metric in "frechet_distance", "inception_score", "precision", "recall":
+        assert file[metric] == pytest.approx(folder[metric], rel=1e-4)
+    assert noise["frechet_distance"] > 3 * file["frechet_distance"]
+    assert "class_accuracy" not in file
+    assert folder["class_accuracy"] > 0.8
+
+
+def test_results_name_their_extractor_and_floor_and_are_not_called_fid(scored):
+    results, out = scored
+    assert Results.from_json(json.loads((out / "results.json").read_text())) == results
+    assert "classifier" in results.table()
+    assert "150 of the reference's images against its other 150" in results.table()
+    assert "FID" not in results.table()
+    rows = list(csv.DictReader((out / "results.csv").read_text().splitlines()))
+    assert [row["model"] for row in rows] == ["file", "folder", "_noise()", "real data"]  # none is a formula
+    assert {row["extractor"] for row in rows} == {results.extractor}
+    assert float(rows[0]["frechet_distance"]) == results.rows[0].metrics["frechet_distance"]
+
+
+def test_the_widest_table_fits_100_columns():
+    metrics = dict.fromkeys(METRICS, 1.0) | {"frechet_distance": 12345.678, "inception_score": 999.9}
+    row = Row("x" * 20, 1_000_000, 4000, metrics | {"kid": -1.234e-5, "seconds_per_image": 1.234e-5})
+    floor = Row("real data", 9, None, metrics)
+    table = Results("extractor " * 20, "FID", "r" * 150, [row], floor, ["word " * 60], "a GPU").table()
+    assert max(map(len, table.splitlines())) <= 100
+
+
+def test_newer_results_and_statistics_are_refused(scored, tmp_path):
+    with pytest.raises(PipelineError, match="Upgrade"):
+        Results.from_json(json.loads((scored[1] / "results.json").read_text()) | {"version": 2})
+    with pytest.raises(PipelineError, match="Upgrade"):
+        adm.read_statistics(Path(npz(tmp_path / "r.npz", mu=np.zeros(2), sigma=np.eye(2), version=2)))
+
+
+def test_images_are_written_as_numpy_reads_them_and_read_as_numpy_writes_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(adm, "READ_BYTES", 7 * 8 * 8 * 3)
+    images = torch.from_numpy(NOISE).permute(0, 3, 1, 2)
+    adm.write_images(tmp_path / "ours.npz", images.split(33), 100, (3, 8, 8))
+    assert np.array_equal(np.load(tmp_path / "ours.npz")["arr_0"], NOISE)
+    np.savez_compressed(tmp_path / "theirs.npz", NOISE)
+    batches = list(adm.read_images(tmp_path / "theirs.npz"))
+    assert max(map(len, batches)) == 7
+    assert torch.equal(torch.cat(batches), images)
+
+
+@pytest.mark.parametrize(
+    ("images", "message"),
+    [
+        (NOISE / 255, "uint8"),
+        (NOISE.transpose(0, 3, 1, 2).copy(), r"\(N, H, W, 3\)"),
+        (np.asfortranarray(NOISE), "Fortran"),
+        (NOISE[:0], "uint8"),
+        (NOISE[:2], "at least 4"),
+        (NOISE[:, :4].copy(), "not squares"),
+    ],
+)
+def test_samples_in_a_wrong_form_are_refused_with_the_right_one(tmp_path, images, message):
+    with pytest.raises(PipelineError, match=message):
+        score([npz(tmp_path / "samples.npz", images)], "digits")
+
+
+def test_missing_cut_and_flipped_files_are_refused_by_name(tmp_path):
+    whole = Path(npz(tmp_path / "whole.npz", NOISE)).read_bytes()
+    (tmp_path / "cut.npz").write_bytes(whole[:5000])
+    (tmp_path / "flipped.npz").write_bytes(whole[:9000] + bytes([whole[9000] ^ 1]) + whole[9001:])
+    npz(tmp_path / "unnamed.npz", images=NOISE)
+    for name in "missing", "cut", "flipped", "unnamed":
+        with pytest.raises(PipelineError, match=f"{name}.npz"):
+            list(open_images("x", str(tmp_path / f"{name}.npz"), (3, 8, 8)).batches())
+
+
+def test_a_pickle_in_a_reference_is_refused_and_never_run(tmp_path):
+    trap = np.array([Trap(tmp_path / "ran")], dtype=object)
+    samples = npz(tmp_path / "samples.npz", NOISE)
+    for reference in npz(tmp_path / "a.npz", mu=trap, sigma=trap), npz(tmp_path / "b.npz", trap):
+        with pytest.raises(PipelineError):
+            score([samples], reference)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "arrays", "message"),
+    [
+        ("r.npz", {"mu": np.zeros(2048), "sigma": np.eye(2048, dtype=np.uint8)}, "from Inception, not from the cl"),
+        ("r.npz", {"mu": np.zeros(64), "sigma": np.eye(64)}, "from another extractor"),
+        ("r.npz", {"mu": np.zeros(64), "sigma": np.eye(64), "side": 16}, "16-pixel"),
+        ("VIRTUAL_imagenet256_labeled.npz", {"mu": np.zeros(64), "sigma": np.eye(64)}, "256-pixel"),
+        ("r.npz", {"mu": np.zeros(4), "sigma": np.eye(4), "arr_0": np.zeros((9, 16, 16, 3), np.uint8)}, "16×16"),
+        ("r.npz", {"mu": np.zeros(4), "sigma": np.full((4, 4), np.nan)}, "finite"),
+    ],
+)
+def test_statistics_from_another_extractor_or_resolution_are_refused(tmp_path, name, arrays, message):
+    with pytest.raises(PipelineError, match=message):
+        score([npz(tmp_path / "samples.npz", NOISE)], npz(tmp_path / name, **arrays), "classifier")
+
+
+def test_a_reference_with_images_never_lends_another_extractors_statistics(tmp_path):
+    samples = npz(tmp_path / "samples.npz", PIXELS[:50])
+    results = score([samples], npz(tmp_path / "r.npz", PIXELS[:50], mu=np.ones(128), sigma=np.eye(128)), "classifier")
+    assert results.rows[0].metrics["frechet_distance"] == pytest.approx(0, abs=1e-3)
+    assert "its images serve instead" in results.table()
+    assert results.extractor.startswith("rotation classifier")
+    assert "inception_score" not in results.rows[0].metrics
+
+
+def test_unknown_features_are_refused_with_the_known_ones(tmp_path):
+    with pytest.raises(PipelineError, match="auto, classifier, inception"):
+        score([npz(tmp_path / "samples.npz", NOISE)], "digits", "inceptoin")
+
+
+def test_the_classifier_is_the_same_whatever_the_random_state_and_knows_unseen_digits():
+    digits = open_images("digits", "digits", (1, 8, 8))
+    torch.manual_seed(1)
+    classifier = Classifier.train(digits.first(400))
+    torch.manual_seed(2)
+    assert Classifier.train(digits.first(400)).fingerprint == classifier.fingerprint
+    unseen = classifier.features(digits, CPU)[torch.arange(400, 1797)]
+    assert (unseen.logits.argmax(1) == unseen.labels).float().mean() > 0.9
+
+
+@pytest.fixture(scope="module")
+def inception_weights(tmp_path_factory):
+    """Random weights, in the format of the published ones."""
+    network = pytest.importorskip("torch_fidelity").FeatureExtractorInceptionV3
+    state = {}
+
+    def initialise(self, _):
+        torch.manual_seed(0)
+        for layer in self.modules():
+            if isinstance(layer, torch.nn.Conv2d):
+                torch.nn.init.kaiming_normal_(layer.weight)
+        state.update(self.state_dict())
+
+    path = tmp_path_factory.mktemp("inception") / "weights.pth"
+    torch.save({}, path)
+    type("Random", (network,), {"load_state_dict": initialise})("random", ["2048"], str(path))
+    torch.save(state, path)
+    return path
+
+
+@pytest.mark.slow
+def test_fid_from_only_mu_and_sigma_equals_torchmetrics(inception_weights, tmp_path):
+    from torchmetrics.image.fid import FrechetInceptionDistance
+
+    theirs = FrechetInceptionDistance(feature_extractor_weights_path=str(inception_weights), antialias=False)
+    real, generated = (torch.from_numpy(images[:8]).permute(0, 3, 1, 2) for images in (PIXELS, NOISE))
+    theirs.update(real, real=True)
+    theirs.update(generated, real=False)
+    points = theirs.inception(real).double().numpy()
+    reference = npz(tmp_path / "reference.npz", mu=points.mean(0), sigma=np.cov(points.T))
+
+    results = score([npz(tmp_path / "samples.npz", NOISE[:8])], reference, str(inception_weights))
+    assert results.rows[0].metrics["frechet_distance"] == pytest.approx(theirs.compute().item(), rel=1e-3)
+    assert results.distance == "FID"
+    assert results.rows[0].metrics.keys() == {"frechet_distance", "inception_score"}
+    assert "precision and recall need the reference's images" in results.table()
+
+
+def test_inception_refuses_other_weights_and_runs_no_pickle(inception_weights, tmp_path):
+    torch.save({"fc.weight": torch.zeros(3)}, tmp_path / "other.pth")
+    (tmp_path / "trap.pth").write_bytes(pickle.dumps(Trap(tmp_path / "ran"), protocol=2))
+    for name in "other.pth", "trap.pth":
+        with pytest.raises(USER_ERRORS, match=name):
+            _ = Inception(tmp_path / name).network
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+def test_dinov2_gives_the_class_token_that_transformers_does_and_ranks_digits_above_noise(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    name = "facebook/dinov2-small"
+    try:
+        extractor = Dinov2(name)
+    except USER_ERRORS as error:
+        pytest.skip(str(error))
+    processor = transformers.BitImageProcessorPil.from_pretrained(
+        name, size={"height": 224, "width": 224}, do_center_crop=False
+    )
+    with torch.no_grad():
+        inputs = processor([Image.fromarray(image) for image in NOISE[:2]], return_tensors="pt")
+        expected = transformers.AutoModel.from_pretrained(name)(**inputs).last_hidden_state[:, 0]
+        points, _ = extractor(torch.from_numpy(NOISE[:2]).permute(0, 3, 1, 2))
+    torch.testing.assert_close(points, expected, atol=1e-3, rtol=0)
+
+    samples = [npz(tmp_path / "digits.npz", PIXELS[:20]), npz(tmp_path / "noise.npz", NOISE[:20])]
+    results = score(samples, npz(tmp_path / "real.npz", PIXELS[20:40]), name)
+    digits, noise = (row.metrics["frechet_distance"] for row in results.rows)
+    assert noise > 2 * digits
+    assert (results.extractor, results.distance) == (f"DINOv2 {name}", "FD")
