@@ -11,11 +11,11 @@ from typing import NamedTuple
 from ...storage.artifacts import WORK, Artifact
 from ...storage.leases import Lease
 from ..job import Job
-from .courier import Courier
+from .courier import Courier, connect
 from .outbox import RUN, STATUS, Outbox
 from .tracker import Recorder, Tracker
 
-__all__ = ["FlowRun", "Tracker", "deliver", "track"]
+__all__ = ["FlowRun", "Tracker", "connect", "deliver", "track"]
 
 
 class FlowRun(NamedTuple):
@@ -35,13 +35,13 @@ def track(job: Job, artifact: Artifact, inputs: dict[str, Artifact], flow_run: F
     try:
         courier.start()
         yield recorder
-    except (KeyboardInterrupt, SystemExit):
-        recorder.end("KILLED")
-        courier.finish(hurried=True)
-        raise
-    except BaseException as error:
+    except Exception as error:
         recorder.end("FAILED", cause=str(error) or type(error).__name__)
         courier.finish()
+        raise
+    except BaseException:  # Ctrl-C, SIGTERM, or a cancelled flow
+        recorder.end("KILLED")
+        courier.finish(hurried=True)
         raise
     if artifact.complete:
         recorder.end("FINISHED")

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ...storage.artifacts import Artifact
+from ...storage.artifacts import Artifact, Workdir
 from .embedded import Embedded
 from .outbox import Outbox
 from .redaction import redacted
@@ -31,25 +31,29 @@ _QUIET = {
 }
 
 
+def connect(workdir: Workdir) -> str:
+    """Import MLflow and give the tracking URI: the user's, or that of the work directory's own store."""
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+    # Here rather than in the thread: two threads that import pandas at once can each get half of it.
+    from . import run  # noqa: F401
+
+    return os.environ.get("MLFLOW_TRACKING_URI") or Embedded(workdir).open()
+
+
 class Courier:
     def __init__(self, outbox: Outbox, inputs: Iterable[Artifact]) -> None:
         self._outbox = outbox
         self._inputs = [Outbox(outbox.workdir, source) for source in inputs]  # sent first, so that links lead somewhere
         self._runs: dict[Outbox, Run] = {}
-        self._uri = os.environ.get("MLFLOW_TRACKING_URI", "")
+        self._uri = ""
         self._finishing, self._answered = threading.Event(), threading.Event()
         self._failing = False
         self._thread = threading.Thread(target=self._rounds, name="mlflow courier", daemon=True)
 
     def start(self) -> None:
-        for name, value in _QUIET.items():
-            os.environ.setdefault(name, value)
-        # Here rather than in the thread: two threads that import pandas at once can each get half of it.
-        from .run import Run
-
-        self._open = Run
         try:
-            self._uri = self._uri or Embedded(self._outbox.workdir).open()
+            self._uri = connect(self._outbox.workdir)
         except Exception as error:
             self._complain(error)
         else:
@@ -86,6 +90,8 @@ class Courier:
             self._finishing.wait(INTERVAL)
 
     def _send(self, outbox: Outbox, wait: bool) -> None:
+        from .run import Run
+
         if not outbox.letters():
             return
         lease = outbox.lease()
@@ -95,7 +101,7 @@ class Courier:
             time.sleep(0.1)
         try:
             if outbox not in self._runs:
-                self._runs[outbox] = self._open(self._uri, outbox.artifact)
+                self._runs[outbox] = Run(self._uri, outbox.artifact)
             run = self._runs[outbox]
             run.refresh()
             for letter in outbox.letters():

@@ -1,0 +1,122 @@
+"""Processes that this one starts, and that none of them outlives."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Self
+
+import httpx
+import psutil
+
+from ..pipeline.errors import PipelineError
+from ..pipeline.stopping import STOPPED
+from ..pipeline.tracking.redaction import redacted
+from .tether import GRACE
+
+HOST = "127.0.0.1"
+START_PATIENCE = 600.0  # seconds; a cold network file system makes imports this slow
+
+Process = subprocess.Popen[bytes]
+
+
+def spawn(module: str, arguments: Sequence[str], environment: Mapping[str, str], output: IO[bytes] | None) -> Process:
+    """In a session of its own, so that Ctrl-C reaches the parent alone, which then stops things in order."""
+    # -P keeps the current folder's modules from shadowing those of libraries.
+    command = [sys.executable, "-P", "-m", f"{__package__}.tether", str(os.getpid()), module, *arguments]
+    return subprocess.Popen(
+        command,
+        env={**os.environ, **environment},
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        start_new_session=True,
+    )
+
+
+def stop(processes: Sequence[Process], grace: float = GRACE) -> None:
+    """SIGTERM, and SIGKILL for what is left of them and their descendants after `grace` or a second Ctrl-C."""
+    family = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess, ProcessLookupError):
+            if process.poll() is None:
+                family += [leader := psutil.Process(process.pid), *leader.children(recursive=True)]
+                os.killpg(process.pid, signal.SIGTERM)
+    try:
+        deadline = time.monotonic() + grace
+        while any(map(_alive, family)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+    finally:
+        for member in family:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+        for process in processes:
+            process.wait()
+
+
+def _alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@contextmanager
+def exit_on_sigterm() -> Iterator[None]:
+    """Unwind, where Python would die on the spot. For the main thread."""
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(STOPPED))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def free_port() -> int:
+    with socket.create_server((HOST, 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Service:
+    """A server or a worker, with its output in a file."""
+
+    def __init__(
+        self,
+        name: str,
+        module: str,
+        arguments: Sequence[str],
+        environment: Mapping[str, str],
+        log: Path,
+        hint: str = "",
+    ) -> None:
+        self.name, self.log, self.hint = name, log, hint
+        with log.open("wb") as output:
+            self.process = spawn(module, arguments, {"PYTHONUNBUFFERED": "1", **environment}, output)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        stop([self.process], GRACE + 10)  # a worker first gives its flows their own grace
+
+    def check(self) -> None:
+        if self.process.poll() is not None:
+            raise self._failure("has stopped")
+
+    def wait_for(self, url: str) -> None:
+        deadline = time.monotonic() + START_PATIENCE
+        with httpx.Client(trust_env=False) as client:
+            while time.monotonic() < deadline:
+                self.check()
+                with suppress(httpx.TransportError):
+                    if client.get(url).is_success:
+                        return
+                time.sleep(0.1)
+        raise self._failure(f"did not answer within {START_PATIENCE:.0f} s")
+
+    def _failure(self, what: str) -> PipelineError:
+        last = "\n".join(self.log.read_text(errors="replace").strip().splitlines()[-5:])
+        return PipelineError(f"{self.name} {what}. Its output ends:\n{redacted(last)}\n{self.hint}".strip())

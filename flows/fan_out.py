@@ -1,0 +1,112 @@
+"""Spreads generation over Prefect workers, by range of shards.
+
+The run that spreads the work takes a range itself, since it occupies a worker. What failed or died in one round is
+split again in the next, among the workers that are there by then. Leases keep two runs off one shard.
+"""
+
+import logging
+import time
+from contextlib import suppress
+from itertools import pairwise
+from uuid import UUID
+
+from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas import objects
+from prefect.client.schemas.filters import WorkerFilter, WorkerFilterStatus
+from prefect.deployments import run_deployment
+from prefect.exceptions import ObjectNotFound
+from prefect.states import Cancelled, Cancelling, Crashed
+
+from ..pipeline.errors import PipelineError
+from ..pipeline.job import Job
+from ..pipeline.runner import Outcome, standings
+from ..pipeline.tracking import FlowRun
+from ..storage.shards import STORE, Shards
+from .launch import launch
+
+log = logging.getLogger(__name__)
+
+PART = "generate-shards/xyzflow"
+ROUNDS = 3
+UNCLAIMED = 30.0  # seconds that a part may wait for a worker, while no part is running
+SECONDS_BETWEEN_LOOKS = 2.0
+
+
+def ranges(shards: list[int], parts: int) -> list[range]:
+    """Disjoint ranges that hold nearly equal numbers of these rising `shards`."""
+    cuts = sorted({len(shards) * part // parts for part in range(parts + 1)})
+    return [range(shards[start], shards[stop - 1] + 1) for start, stop in pairwise(cuts)]
+
+
+def spread(job: Job, flow_run: FlowRun) -> Outcome:
+    for _ in range(ROUNDS):
+        spans = ranges(_missing(job), job.config.compute.fan_out)
+        if len(spans) < 2:
+            break
+        with get_client(sync_client=True) as client:
+            parts: list[UUID] = []
+            try:
+                parts.extend(_submit(job, span) for span in spans[1:])
+                log.info("generate: %d ranges of shards are offered to other workers.", len(parts))
+                launch("generate", job, flow_run, spans[0])
+                _wait(client, parts)
+            finally:
+                _cancel(client, parts)
+    outcome = launch("generate", job, flow_run)
+    return Outcome(outcome.stage, "ran", outcome.path, outcome.summary)
+
+
+def _missing(job: Job) -> list[int]:
+    artifact, settings = standings(job, "generate")["generate"].artifact, job.config.generate
+    assert artifact is not None
+    if artifact.folder.exists(STORE):
+        return Shards.open(artifact.folder).missing(settings.count)
+    return list(range(-(-settings.count // settings.shard_size)))
+
+
+def _submit(job: Job, span: range) -> UUID:
+    parameters = {"config": job.source, "workdir": str(job.workdir), "overrides": job.overrides}
+    try:
+        part = run_deployment(PART, parameters=parameters | {"start": span.start, "stop": span.stop}, timeout=0)
+    except ObjectNotFound:
+        raise PipelineError(f"compute.fan_out needs the deployment {PART}. Run: prefect deploy --all") from None
+    assert isinstance(part, objects.FlowRun)
+    return part.id
+
+
+def _wait(client: SyncPrefectClient, parts: list[UUID]) -> None:
+    """Until every part has ended, has lost its worker, or has found none."""
+    busy = time.monotonic()
+    while parts and time.monotonic() - busy < UNCLAIMED:
+        time.sleep(SECONDS_BETWEEN_LOOKS)
+        try:
+            for part in map(client.read_flow_run, parts[:]):
+                if part.state and part.state.is_final():
+                    parts.remove(part.id)
+                    if not part.state.is_completed():
+                        log.warning("%s: %s. %s", part.name, part.state.name, part.state.message or "")
+                elif worker := part.labels.get("prefect.worker.name"):
+                    busy = time.monotonic()
+                    if worker not in _online(client, part):
+                        log.warning("%s: its worker %s has gone.", part.name, worker)
+                        client.set_flow_run_state(part.id, Crashed(message="Its worker has gone."), force=True)
+                        parts.remove(part.id)
+        except Exception as error:  # a part was deleted, or the API is away: the shards themselves tell what is done
+            log.warning("generate: cannot follow the other workers (%s).", type(error).__name__)
+
+
+def _online(client: SyncPrefectClient, part: objects.FlowRun) -> set[str]:
+    online = WorkerFilter(status=WorkerFilterStatus(any_=[objects.WorkerStatus.ONLINE]))
+    return {worker.name for worker in client.read_workers_for_work_pool(str(part.work_pool_name), online)}
+
+
+def _cancel(client: SyncPrefectClient, parts: list[UUID]) -> None:
+    for part in parts:
+        with suppress(Exception):  # one that goes on only makes shards that are wanted
+            state = client.read_flow_run(part).state
+            if state and not state.is_final():
+                ending = Cancelled if state.is_scheduled() else Cancelling
+                client.set_flow_run_state(
+                    part, ending(message="The run that offered these shards has taken them back.")
+                )

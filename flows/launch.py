@@ -1,0 +1,116 @@
+"""Runs a stage in as many processes on this machine as `compute.processes` asks for."""
+
+import json
+import logging
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..models.hardware import best_device
+from ..pipeline.errors import PipelineError
+from ..pipeline.job import Job
+from ..pipeline.runner import Outcome, run_stage, standings
+from ..pipeline.stopping import STOPPED
+from ..pipeline.tracking import FlowRun
+from ..pipeline.tracking.redaction import redacted
+from .children import Process, spawn, stop
+from .logs import relay
+
+log = logging.getLogger(__name__)
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def has_work(name: str, job: Job) -> bool:
+    """Whether the stage is unfinished and has all its inputs. If not, `run_stage` answers at once."""
+    own = standings(job, name).get(name)
+    return own is not None and own.artifact is not None and not own.finished
+
+
+def uses_gpus(job: Job) -> bool:
+    """Refuses more processes than there are GPUs."""
+    compute = job.config.compute
+    gpu = compute.device != "cpu" and best_device().type == "cuda"
+    if gpu and compute.processes > (count := torch.cuda.device_count()):
+        raise PipelineError(
+            f"compute.processes is {compute.processes}, but this machine has {count} GPU{'s' * (count > 1)}. "
+            f"Set compute.processes={count}."
+        )
+    return gpu
+
+
+def launch(name: str, job: Job, flow_run: FlowRun | None = None, shards: range | None = None) -> Outcome:
+    count = job.config.compute.processes
+    if count == 1 or not has_work(name, job):
+        return run_stage(name, job, flow_run=flow_run, shards=shards)
+    request = {
+        "stage": name,
+        "job": [job.source, str(job.workdir), job.overrides],
+        "flow_run": flow_run,
+        "shards": None if shards is None else [shards.start, shards.stop],
+        "gpu": uses_gpus(job),
+    }
+    shared = {
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "GLOO_SOCKET_IFNAME": LOOPBACK,
+        "NCCL_SOCKET_IFNAME": LOOPBACK,
+        "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
+    }
+    with tempfile.TemporaryDirectory(prefix="xyzflow-ranks-") as folder:
+        Path(folder, "request.json").write_text(json.dumps(request))
+        reports = _Reports(Path(folder))
+        ranks: list[Process] = []
+        try:
+            for rank in map(str, range(count)):
+                ranks.append(spawn(f"{__package__}.rank", [folder], shared | {"RANK": rank, "LOCAL_RANK": rank}, None))
+            while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
+                time.sleep(0.1)
+                reports.read()
+        finally:
+            stop(ranks)
+            reports.read()
+    return reports.outcome(codes)
+
+
+class _Reports:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._offsets: dict[Path, int] = {}
+        self._endings: dict[int, dict[str, Any]] = {}
+
+    def read(self) -> None:
+        for path in self._folder.glob("*.jsonl"):
+            with path.open("rb") as file:
+                file.seek(self._offsets.get(path, 0))
+                while (line := file.readline()).endswith(b"\n"):
+                    self._offsets[path] = file.tell()
+                    report = json.loads(line)
+                    if "message" in report:
+                        relay(report["level"], report["message"])
+                    else:
+                        self._endings[int(path.stem)] = report
+
+    def outcome(self, codes: list[int | None]) -> Outcome:
+        """`codes` are from before the rest were stopped. The first failure is the cause: the others lose a peer."""
+        if not any(codes):
+            return Outcome(**self._endings[0]["outcome"])
+        for rank, code in enumerate(codes):
+            if code in (STOPPED, -signal.SIGTERM):
+                raise SystemExit(STOPPED)
+            if code and rank not in self._endings:
+                how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
+                advice = "If memory ran out, lower compute.processes or compute.micro_batch. "
+                raise PipelineError(f"Process {rank} {how}. {advice * (code == -signal.SIGKILL)}Run again to go on.")
+        failures = [ending for ending in self._endings.values() if "error" in ending]
+        if not failures:  # all had finished, and one fell over while exiting
+            return Outcome(**self._endings[0]["outcome"])
+        first = min(failures, key=lambda ending: ending["time"])
+        if "traceback" in first:
+            log.error("%s", redacted(first["traceback"].strip()))
+        raise PipelineError(first["error"])

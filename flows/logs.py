@@ -1,0 +1,56 @@
+"""XYZFlow's log lines in the Prefect UI, and Prefect's own off the terminal."""
+
+import contextvars
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from prefect.logging.handlers import APILogHandler
+
+_OURS = logging.getLogger("xyzflow")
+
+
+class _ToFlowRun(APILogHandler):
+    """Sends to the flow run in which it was made, from whichever thread a line comes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._context = contextvars.copy_context()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._context.copy().run(super().emit, record)
+
+
+@contextmanager
+def to_flow_run() -> Iterator[None]:
+    handler, level = _ToFlowRun(), _OURS.level
+    _OURS.addHandler(handler)
+    _OURS.setLevel(level or logging.INFO)
+    try:
+        yield
+    finally:
+        _OURS.removeHandler(handler)
+        _OURS.setLevel(level)
+
+
+def relay(level: int, message: str) -> None:
+    """To the UI alone: a line that reaches the terminal by another way."""
+    for handler in _OURS.handlers:
+        if isinstance(handler, _ToFlowRun):
+            handler.handle(logging.LogRecord(_OURS.name, level, "", 0, message, None, None))
+
+
+@contextmanager
+def quiet_prefect() -> Iterator[None]:
+    """Its lines about runs still reach the API."""
+    runs = [logging.getLogger(name) for name in ("prefect.flow_runs", "prefect.task_runs", "prefect.engine")]
+    nowhere = logging.NullHandler()
+    for logger in runs:
+        logger.addHandler(nowhere)
+        logger.propagate = False
+    try:
+        yield
+    finally:
+        for logger in runs:
+            logger.removeHandler(nowhere)
+            logger.propagate = True

@@ -1,0 +1,95 @@
+"""The Prefect API that a command talks to: the user's, or a server of its own on Prefect's usual database.
+
+Prefect's commands read that database too when no API is set. So they find the deployments of `xyzflow up` from any
+terminal, and its UI shows the runs of earlier commands.
+"""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from prefect import get_client
+from prefect.settings import PREFECT_API_URL, PREFECT_UI_URL, get_current_settings, temporary_settings
+
+from ..pipeline.errors import PipelineError
+from ..pipeline.tracking.redaction import redacted
+from ..storage.folder import Folder
+from ..storage.leases import in_turn
+from .children import HOST, Service, free_port
+
+PORT = 4200
+
+
+def home() -> Path:
+    return get_current_settings().home / "xyzflow"
+
+
+@contextmanager
+def own_server(port: int, log: Path, ui: bool, meanwhile: Callable[[], object]) -> Iterator[Service]:
+    """Start a server, and point this process and its children to it. `meanwhile` runs while it starts."""
+    address = f"http://{HOST}:{port}"
+    # By default any web page may call the API, and so have the worker run any command.
+    settings = {"PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": address, "PREFECT_SERVER_UI_ENABLED": str(ui)}
+    if ui:
+        settings |= {"PREFECT_SERVER_UI_API_URL": "/api", "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home() / "ui")}
+    else:
+        settings |= {"PREFECT__SERVER_EPHEMERAL": "1"}  # leaves out the scheduler and the other background services
+    arguments = ["--factory", "prefect.server.api.server:create_app", f"--host={HOST}", f"--port={port}"]
+    arguments += ["--log-level=warning", "--timeout-graceful-shutdown=3"]
+    hint = f"If the fault is with the database in {home().parent}, set PREFECT_HOME to another folder."
+    with ExitStack() as stack:
+        with in_turn(Folder(home()), "start"):  # two servers must not migrate the database at once
+            server = Service(
+                "The Prefect server", "uvicorn", arguments, settings | {"PREFECT__SERVER_FINAL": "1"}, log, hint
+            )
+            stack.enter_context(server)
+            meanwhile()
+            server.wait_for(f"{address}/api/health")
+        # Without a UI of its own, links lead to the one that `xyzflow up` will serve.
+        urls = {PREFECT_API_URL: f"{address}/api", PREFECT_UI_URL: address if ui else f"http://{HOST}:{PORT}"}
+        stack.enter_context(temporary_settings(urls))
+        direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), HOST]))
+        inherited = {setting.name: url for setting, url in urls.items()} | {"no_proxy": direct, "NO_PROXY": direct}
+        stack.enter_context(_environment(inherited))
+        stack.callback(_drain)
+        yield server
+
+
+@contextmanager
+def api(meanwhile: Callable[[], object]) -> Iterator[None]:
+    if url := get_current_settings().api.url:
+        with get_client(sync_client=True) as client:
+            error = client.api_healthcheck()
+        if error is not None:
+            reason = str(error).partition("\n")[0] or type(error).__name__
+            raise PipelineError(
+                redacted(f"PREFECT_API_URL is {url}, where no Prefect API answers ({reason}). ")
+                + "Start that server, correct the address (it ends in /api), or unset it to run without a server."
+            )
+        yield
+        return
+    with tempfile.TemporaryDirectory() as logs, own_server(free_port(), Path(logs, "log"), False, meanwhile):
+        yield
+
+
+@contextmanager
+def _environment(changes: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in changes if name in os.environ}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name in changes:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _drain() -> None:
+    """Prefect sends logs and events from threads, which would otherwise wait for a server that is gone."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    for worker in (APILogWorker, EventsWorker):
+        worker.drain_all(timeout=10)

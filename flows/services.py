@@ -1,0 +1,92 @@
+"""`xyzflow up`: the Prefect server, a worker, the deployments and the MLflow UI, on this machine alone."""
+
+import errno
+import shlex
+import socket
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from ..pipeline.errors import PipelineError
+from ..pipeline.tracking.embedded import Embedded, state_folder
+from ..storage.artifacts import Workdir
+from ..storage.disk import explained
+from ..storage.folder import Folder
+from ..storage.leases import Lease
+from .children import HOST, Service, exit_on_sigterm
+from .server import PORT, home, own_server
+
+_READY = """\
+Prefect  {prefect}
+MLflow   {mlflow}
+
+In another terminal:
+  export PREFECT_API_URL={prefect}/api
+  prefect deployment run pipeline/xyzflow -p config=digits -p {workdir} --watch
+  prefect deployment run generate/xyzflow -p config=digits -p {workdir} -p with_inputs=true
+
+Relative paths start from {here}. The services' output is in {logs}.
+Ctrl-C stops everything."""
+
+
+def up(workdir: str, prefect_port: int = PORT, mlflow_port: int = 5000) -> None:
+    """Returns on Ctrl-C or SIGTERM, once all has stopped."""
+    place = Workdir(workdir)
+    if prefect_port == mlflow_port:
+        raise PipelineError(f"Prefect and MLflow cannot share port {mlflow_port}. Give each its own.")
+    _check_port(prefect_port, "--prefect-port")
+    _check_port(mlflow_port, "--mlflow-port")
+    logs = state_folder(place) / "logs"
+    with explained("create", logs):
+        logs.mkdir(parents=True, exist_ok=True)
+
+    with suppress(KeyboardInterrupt, SystemExit), exit_on_sigterm(), ExitStack() as stack:
+        lease = Lease(Folder(home()), "up")
+        if holder := lease.acquire():  # the two workers would take each other's runs
+            raise PipelineError(
+                f"`xyzflow up` is running already, as {holder}, and serves any work directory. "
+                "Use that one, stop it, or set PREFECT_HOME to another folder for this one."
+            )
+        stack.callback(lease.release)
+        print("Starting Prefect and MLflow...", flush=True)
+        services: list[Service] = []
+
+        def start_mlflow() -> None:
+            services.append(stack.enter_context(_mlflow(place, mlflow_port, logs)))
+
+        services.append(stack.enter_context(own_server(prefect_port, logs / "prefect.log", True, start_mlflow)))
+        from .deployments import POOL, register
+
+        register()
+        mlflow = f"http://{HOST}:{mlflow_port}"
+        services[0].wait_for(f"{mlflow}/health")
+        services.append(stack.enter_context(_worker(POOL, mlflow, logs)))
+        prefect, parameter = f"http://{HOST}:{prefect_port}", shlex.quote(f"workdir={workdir}")
+        print(_READY.format(prefect=prefect, mlflow=mlflow, workdir=parameter, here=Path.cwd(), logs=logs), flush=True)
+        stack.callback(print, "Stopping. Running stages write a checkpoint first.", flush=True)
+        while True:
+            time.sleep(0.5)
+            for service in services:
+                service.check()
+
+
+def _check_port(port: int, option: str) -> None:
+    try:
+        socket.create_server((HOST, port)).close()
+    except OSError as error:
+        problem = "is taken by another program" if error.errno == errno.EADDRINUSE else "cannot be used"
+        raise PipelineError(f"Port {port} {problem}. Choose another with {option}.") from None
+
+
+def _mlflow(workdir: Workdir, port: int, logs: Path) -> Service:
+    store = Embedded(workdir)
+    arguments = ["server", f"--host={HOST}", f"--port={port}", "--workers=1", "--no-serve-artifacts"]
+    arguments += [f"--backend-store-uri={store.open()}", f"--default-artifact-root={store.artifacts}"]
+    lean = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}  # its job runners take gigabytes
+    return Service("The MLflow server", "mlflow", arguments, lean, logs / "mlflow.log")
+
+
+def _worker(pool: str, mlflow: str, logs: Path) -> Service:
+    arguments = ["worker", "start", f"--pool={pool}", "--type=process", "--install-policy=never"]
+    settings = {"MLFLOW_TRACKING_URI": mlflow, "PREFECT_WORKER_QUERY_SECONDS": "2"}
+    return Service("The Prefect worker", "prefect", arguments, settings, logs / "worker.log")

@@ -1,0 +1,122 @@
+"""A flow for each stage. Stages run on the main thread, where SIGTERM reaches them, so they are subflows, not tasks."""
+
+import logging
+import signal
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+from prefect import Flow, State, flow, runtime
+from prefect.context import FlowRunContext
+from prefect.exceptions import TerminationSignal
+from prefect.states import Completed, Failed
+from prefect.utilities.urls import url_for
+
+from ..pipeline.errors import USER_ERRORS, PipelineError
+from ..pipeline.job import Job
+from ..pipeline.runner import Outcome, check, standings
+from ..pipeline.stopping import STOPPED
+from ..pipeline.tracking import FlowRun
+from ..pipeline.tracking.redaction import redacted
+from . import LAUNCHER
+from .fan_out import spread
+from .launch import has_work, launch, uses_gpus
+from .logs import relay, to_flow_run
+from .tether import follow
+
+_follow_worker = cache(lambda: follow(LAUNCHER))
+
+
+def concluded(work: Callable[[], Any], describe: Callable[[Any], str]) -> State[Any]:
+    """A flow's body. A user's error becomes a Failed state that holds its message, and no traceback."""
+    if runtime.deployment.id:
+        _follow_worker()
+    with to_flow_run():
+        try:
+            result = work()
+        except USER_ERRORS as error:
+            return Failed(message=redacted(str(error)))
+        except SystemExit as exit:
+            if exit.code != STOPPED:
+                raise
+            # The stage took the signal to write a checkpoint. Prefect needs it back, to tell Cancelled from Crashed.
+            raise TerminationSignal(signal.SIGTERM) from None
+    return Completed(message=describe(result), data=result)
+
+
+def result_of(run: Flow[..., Any], *arguments: Any) -> Any:
+    state = run(*arguments, return_state=True)
+    if state.is_failed() and state.data is None:
+        raise PipelineError(state.message)
+    return state.result()
+
+
+def opened(config: str, workdir: str, overrides: Sequence[str], name: str) -> Job:
+    job = Job.open(config, workdir, overrides)
+    check(job, name)
+    uses_gpus(job)
+    return job
+
+
+def _flow_run() -> FlowRun:
+    context = FlowRunContext.get()
+    assert context is not None and context.flow_run is not None
+    return FlowRun(str(context.flow_run.id), url_for(context.flow_run))
+
+
+def _run(name: str, config: str, workdir: str, overrides: Sequence[str], with_inputs: bool) -> Outcome:
+    job = opened(config, workdir, overrides, name)
+    for earlier in list(standings(job, name))[:-1]:
+        if (standing := standings(job, earlier)[earlier]).finished:
+            continue
+        if not with_inputs:
+            raise PipelineError(
+                f"{name} needs the stage {earlier}, but {standing.reason()}. "
+                f"Run {earlier}/xyzflow first, or this again with -p with_inputs=true."
+            )
+        result_of(FLOWS[earlier], config, workdir, overrides)
+    if name == "generate" and job.config.compute.fan_out > 1 and runtime.deployment.id and has_work(name, job):
+        outcome = spread(job, _flow_run())
+    else:
+        outcome = launch(name, job, _flow_run())
+    if outcome.summary:
+        relay(logging.INFO, outcome.summary)
+    return outcome
+
+
+def _described(outcome: Outcome) -> str:
+    return f"{outcome.action.capitalize()}: {outcome.path}" if outcome.path else outcome.summary
+
+
+def _stage_flow(name: str, description: str) -> Flow[..., Any]:
+    def stage(config: str, workdir: str, overrides: Sequence[str] = (), with_inputs: bool = False) -> State[Any]:
+        """
+        Args:
+            config: A preset's name, or a YAML file.
+            workdir: A folder, or a URL such as s3://bucket/run.
+            overrides: Changes to the config, each as key=value.
+            with_inputs: First run the missing stages that this one needs.
+        """
+        return concluded(lambda: _run(name, config, workdir, overrides, with_inputs), _described)
+
+    stage.__name__ = stage.__qualname__ = name
+    return flow(name=name, description=description, flow_run_name=f"{name} {{config}}", persist_result=False)(stage)
+
+
+prepare = _stage_flow("prepare", "Put real images into shards.")
+teacher = _stage_flow("teacher", "Train a teacher, or take the one in teacher.source.")
+generate = _stage_flow("generate", "Store the teacher's trajectories, over several workers if compute.fan_out says so.")
+distill = _stage_flow("distill", "Train the student on the trajectories.")
+adversarial = _stage_flow("adversarial", "Fine-tune the student against real data.")
+evaluate = _stage_flow("evaluate", "Compare the teacher and the students.")
+
+FLOWS = {stage.name: stage for stage in (prepare, teacher, generate, distill, adversarial, evaluate)}
+
+
+@flow(name="generate-shards", flow_run_name="shards {start}:{stop}", persist_result=False)
+def generate_shards(config: str, workdir: str, start: int, stop: int, overrides: Sequence[str] = ()) -> State[Any]:
+    """One worker's part of generation: the shards from `start` up to, not with, `stop`."""
+    shards = range(start, stop)
+    return concluded(
+        lambda: launch("generate", opened(config, workdir, overrides, "generate"), _flow_run(), shards), _described
+    )

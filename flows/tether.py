@@ -1,0 +1,35 @@
+"""Ends a process when its parent dies, even by `kill -9`.
+
+`python -m xyzflow.flows.tether PARENT MODULE ARGUMENTS...` runs a module that way.
+"""
+
+import os
+import runpy
+import signal
+import sys
+import threading
+import time
+
+GRACE = 25.0
+"""Seconds between SIGTERM and SIGKILL. A Prefect worker and Slurm both allow 30."""
+
+
+def follow(parent: int) -> None:
+    def send(number: signal.Signals) -> None:
+        leader = os.getpgrp() == os.getpid()  # then the group holds this process's descendants, and no others
+        (os.killpg if leader else os.kill)(os.getpid(), number)
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        send(signal.SIGTERM)
+        time.sleep(GRACE)
+        send(signal.SIGKILL)
+
+    threading.Thread(target=watch, name="tether", daemon=True).start()
+
+
+if __name__ == "__main__":
+    follow(int(sys.argv[1]))
+    del sys.argv[:2]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
