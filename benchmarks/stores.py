@@ -1,4 +1,4 @@
-"""Shuffled reads from a trajectory store in one process, with checksums on. Exits 1 if the paper's size misses its target.
+"""Shuffled, checksummed reads from a trajectory store in one process. Exits 1 if the paper's size misses its target.
 
 python benchmarks/stores.py [--count N] [--directory DIR]
 """

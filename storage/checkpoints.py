@@ -124,7 +124,8 @@ class Checkpoints:
     def _load(self, step: int) -> Checkpoint:
         from safetensors.torch import load, load_file
 
-        source, metadata, tensors = self.at(step), self._metadata(step), {}
+        source, metadata = self.at(step), self._metadata(step)
+        tensors: dict[str, Tensor] = {}
         for name, expected in metadata["files"].items():
             if source.is_local:
                 self._check(step, name, expected)

@@ -119,7 +119,7 @@ class Folder:
 
     def files(self, exclude: Collection[str] = ()) -> dict[str, int]:
         """The bytes of every file at any depth, but for those under the top-level names in `exclude`."""
-        found = {}
+        found: dict[str, int] = {}
         for name, size in self.entries().items():
             if name in exclude:
                 continue

@@ -78,7 +78,8 @@ class ImageStore:
         labels = checked_labels(labels, count, max(len(layout.classes), 1))
         if count and (images if layout.latent_shape is None else latents) is None:
             raise StorageError(f"Every shard of {self.folder} needs {'latents' if layout.latent_shape else 'images'}.")
-        files, views = {}, 0
+        files: dict[str, bytes] = {}
+        views = 0
         if images is not None and count:
             images = np.asarray(images)
             if images.dtype != np.uint8 or images.shape != (count, *layout.image_shape):

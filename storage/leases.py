@@ -51,6 +51,10 @@ class Lease:
         """The live holders other than this one, in words. Writes nothing."""
         return [who for file in self._others() if (who := self._holder(file))]
 
+    def anyone_else(self) -> bool:
+        """Whether any other lease in the folder, on any name, has a live holder."""
+        return any(self._holder(file) for file in self._folder.list() if file != self._file)
+
     def acquire(self) -> str | None:
         """Take the lease and return None, or return who holds it."""
         while not (rival := self._rival()):

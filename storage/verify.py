@@ -48,10 +48,10 @@ def verify(workdir: Workdir | Folder | str | os.PathLike[str], repair: bool = Fa
 def _check(artifact: Artifact) -> list[Finding] | None:
     """Takes no lease, so it holds up no stage and works on a read-only copy."""
     lease = Lease(artifact.folder, WORK)
-    if lease.holders():
+    if lease.anyone_else():
         return None
     findings = list(_inspect(artifact))
-    return None if findings and lease.holders() else findings
+    return None if findings and lease.anyone_else() else findings
 
 
 def _repair(artifact: Artifact) -> list[Finding] | None:
@@ -59,6 +59,9 @@ def _repair(artifact: Artifact) -> list[Finding] | None:
     if lease.acquire():
         return None
     try:
+        if lease.anyone_else():  # a rank may hold just the claim on its shard
+            return None
+        lease.sweep()
         artifact.folder.sweep()
         findings = list(_inspect(artifact))
         doomed = [name for _, names in findings for name in names]
@@ -67,7 +70,7 @@ def _repair(artifact: Artifact) -> list[Finding] | None:
         # A checkpoint is not part of the result: a finished model stays finished without it.
         spoilt = any(not damage.path.startswith(str(artifact.folder / CHECKPOINTS)) for damage, _ in findings)
         if spoilt and (manifest := artifact.manifest()):
-            manifest.complete, manifest.error = False, None
+            manifest.complete, manifest.error, manifest.digest = False, None, None
             manifest.files = {name: entry for name, entry in manifest.files.items() if name not in doomed}
             manifest.write(artifact.folder)
         return findings

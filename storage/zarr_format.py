@@ -42,12 +42,13 @@ class ZarrFormat(Format):
             "compressors": Crc32cCodec(),
             "chunk_key_encoding": {"name": "default", "separator": "."},  # one listing shows every shard
         }
+        shards: Any = {"shape": (self.shard_size, *self.shape), "index_location": "start"}
         group.create_array(
             "states",
             shape=(count, *self.shape),
             dtype=self.dtype,
             chunks=(1, *self.shape),
-            shards={"shape": (self.shard_size, *self.shape), "index_location": "start"},
+            shards=shards,
             fill_value=np.nan,
             dimension_names=("trajectory", "state", "channel", "height", "width"),
             **common,

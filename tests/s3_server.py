@@ -99,7 +99,8 @@ def _wait_until_writable(process, port, log):
         with suppress(BotoCoreError, ClientError):
             client.create_bucket(Bucket=BUCKET)
         with suppress(BotoCoreError, ClientError):
-            client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(4096))
+            for _ in range(2):  # its first volume starts a warm-up of 15 s, which holds up the second write
+                client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(4096))
             return
         time.sleep(0.2)
     raise RuntimeError(f"SeaweedFS did not start:\n{log.read_text()[-3000:]}")
@@ -134,6 +135,8 @@ def s3_server():
         }
         command = ["weed", "server", *(f"-{name}={value}" for name, value in options.items())]
         log = stack.enter_context((home / "log").open("w"))
+        for port in ports.values():  # it also listens on sockets in /tmp, which a kill leaves behind
+            stack.callback(lambda port=port: [path.unlink() for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock")])
         process = subprocess.Popen(command, cwd=home, stdout=log, stderr=log, env={"PATH": os.environ["PATH"]})
         stack.callback(process.wait)
         stack.callback(process.kill)

@@ -101,9 +101,9 @@ job = lambda copy: save(copy, 2, 2)
     assert not caplog.text
 
 
-def test_racing_workers_make_every_trajectory_once(workdir, layout, spawn):
+def test_racing_workers_make_every_trajectory_once(workdir, spawn):
     code = GENERATE + "import zarr; print(flush=True); sys.stdin.read(); print(generate(sys.argv[1], 403))"
-    workers = [spawn(code, workdir, layout.format) for _ in range(3)]
+    workers = [spawn(code, workdir, "zarr") for _ in range(3)]
     for worker in workers:
         worker.stdout.readline()
     for worker in workers:

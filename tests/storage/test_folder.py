@@ -101,6 +101,22 @@ def test_a_file_in_place_of_the_folder_is_explained(tmp_path):
         Folder(tmp_path / "run").write("a/b", b"")
 
 
+def test_a_folder_without_permission_is_explained(tmp_path, spawn):
+    (tmp_path / "run").mkdir(0o555)
+    code = """
+        import os, sys
+        from xyzflow.storage.errors import StorageError
+        from xyzflow.storage.folder import Folder
+        if os.getuid() == 0:
+            os.setuid(65534)  # root may write anywhere
+        try:
+            Folder(sys.argv[1]).write("file", b"")
+        except StorageError as error:
+            print(error)
+    """
+    assert "Check its permissions" in spawn(code, tmp_path / "run").stdout.read()
+
+
 def test_a_killed_writer_leaves_the_old_file_and_its_leftover_is_swept(tmp_path, spawn):
     folder = Folder(tmp_path)
     folder.write("file", b"old")

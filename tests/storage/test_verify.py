@@ -78,6 +78,8 @@ def test_what_a_live_process_holds_is_left_alone(workdir, tmp_path, holder, flip
     assert artifact.folder.exists("weights")
     process.kill()
     process.wait()
+    with artifact.claim("3"):
+        assert verify(workdir, repair=True) == []
     assert len(verify(workdir)) == 1
 
 
