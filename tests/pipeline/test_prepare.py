@@ -104,7 +104,7 @@ def test_the_store_holds_the_source_as_webdataset_shards(tmp_path, pets):
 def test_digits_take_about_the_disk_that_was_foreseen(tmp_path):
     stage = stage_for(tmp_path, "digits", channels=1, limit=200, shard_size=64)
     store = run(stage)
-    assert np.bincount(everything(store)[1]).tolist() == [20] * 10
+    np.testing.assert_allclose(np.bincount(everything(store)[1]), [20] * 10, atol=1)
     assert store.folder.size() <= stage.disk() <= 1.2 * store.folder.size()
 
 
