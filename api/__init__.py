@@ -30,7 +30,15 @@ for _name, _value in _NO_TELEMETRY.items():
 
 
 def load(path: str | os.PathLike[str], device: str | torch.device = "cpu", dtype: torch.dtype | None = None) -> Model:
-    """Open a student or a patch-wise teacher. `dtype` is that of the network's weights, float32 unless given."""
+    """Open a student or a patch-wise teacher: a MODEL or an export, by folder, URL or hub name.
+
+    `dtype` is that of the network's weights, float32 unless given.
+    """
     from .models.model import Model
 
-    return Model.load(path).to(device, dtype)
+    if "://" not in os.fspath(path):
+        return Model.load(path).to(device, dtype)
+    from .pipeline.model_source import reachable
+
+    with reachable(path) as source:
+        return Model.load(source).to(device, dtype)

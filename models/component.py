@@ -48,7 +48,7 @@ class Component:
         weights = self.weights()
         try:
             module, report = getattr(diffusers, kind or self.kind).from_pretrained(
-                weights.parent, use_safetensors=weights.name == WEIGHTS, output_loading_info=True
+                weights.parent, use_safetensors=weights.name == WEIGHTS, output_loading_info=True, disable_mmap=True
             )
         except (OSError, RuntimeError, TypeError, ValueError) as error:
             raise ModelError(f"{self} is damaged ({str(error).strip()}). Copy or download it again.") from error

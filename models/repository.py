@@ -86,6 +86,10 @@ class CachedRepository(Repository):
         return self._folder / file
 
 
+def is_url(source: str) -> bool:
+    return "://" in source and not source.startswith("hf://")
+
+
 def open_repository(source: Source) -> Repository:
     """A folder that exists wins over a hub name, unless that is written `hf://owner/name`."""
     text = os.fspath(source)
@@ -110,11 +114,12 @@ def open_repository(source: Source) -> Repository:
 
 @cache
 def _from_hub(name: str) -> Repository:
-    from huggingface_hub import model_info, try_to_load_from_cache
+    from huggingface_hub import HfApi, try_to_load_from_cache
     from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 
     try:
-        return HubRepository(name, {file.rfilename for file in model_info(name, timeout=20).siblings or ()})
+        files = HfApi().model_info(name, timeout=20).siblings or ()
+        return HubRepository(name, {file.rfilename for file in files})
     except (HFValidationError, RepositoryNotFoundError) as error:
         raise ModelError(
             f"{name} is neither a folder nor a model that you can read on the hub. "

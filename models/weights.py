@@ -17,6 +17,11 @@ from .torch_files import read_state
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
+    """Copies: tensors mapped from the file would change, in the middle of a run, when it is overwritten."""
+    return {name: tensor.clone() for name, tensor in _mapped(path).items()}
+
+
+def _mapped(path: Path) -> dict[str, Tensor]:
     if path.suffix != ".safetensors":
         return read_state(path, nests=[])
     try:
@@ -47,7 +52,7 @@ def weights_fingerprint(path: Path) -> str:
 
 @lru_cache(maxsize=64)
 def _weights_fingerprint(path: Path, _: tuple[int, ...]) -> str:
-    return tensors_fingerprint(read_weights(path))
+    return tensors_fingerprint(_mapped(path))
 
 
 def stamp(path: Path) -> tuple[int, ...]:

@@ -110,6 +110,8 @@ def _content(value: Any) -> Any:
 
 
 def _cause(error: Exception) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    place = "" if frame.filename == __file__ or "<" in frame.filename else f" ({frame.filename}, line {frame.lineno})"
-    return f"{type(error).__name__}: {error}{place}"
+    """With the line of the user's code at which it happened."""
+    machinery = (__file__, runpy.__file__, importlib.__file__)
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((f for f in frames if f.filename not in machinery and not f.filename.startswith("<")), None)
+    return f"{type(error).__name__}: {error}" + (f" ({frame.filename}, line {frame.lineno})" if frame else "")

@@ -1,0 +1,68 @@
+"""`xyzflow export`: a MODEL as a folder that diffusers loads, with a model card."""
+
+import os
+import re
+from pathlib import Path
+
+from ..models.errors import ModelError
+from ..models.model import Model
+from ..models.model_folder import EXPORTED
+from ..models.new_folder import new_folder
+from ..models.repository import is_url
+from ..storage.artifacts import Workdir
+from ..storage.documents import damaged
+from ..storage.folder import Folder
+from ..storage.manifest import Manifest
+from .export_card import Measurement, model_card
+from .model_source import reachable
+from .report import RESULTS, Results
+
+
+def export(model: str | os.PathLike[str], out: str | os.PathLike[str]) -> None:
+    if re.match(r"\w{2,}:/", os.fspath(out)):  # a Path has lost the second slash
+        raise ModelError("OUT must be a local folder. Export there, and upload it afterwards.")
+    with new_folder(Path(out).expanduser()) as folder, reachable(model) as source:
+        loaded = Model.load(source)
+        if loaded.autoencoder is None and loaded.grid.channels not in (1, 3):
+            raise ModelError(
+                f"{model} makes latents and has no autoencoder, so it cannot draw. Import its teacher with --vae."
+            )
+        card = model_card(loaded, _measurements(os.fspath(model)), Path(out).resolve().name)
+
+        from ..models.diffusers_pipeline import XYZFlowPipeline  # after the checks: diffusers takes seconds to import
+
+        pipeline = XYZFlowPipeline.from_model(loaded)
+        pipeline.transformer.save_pretrained(folder / "transformer")
+        if loaded.autoencoder is not None:
+            loaded.autoencoder.save(folder / EXPORTED.autoencoder)  # diffusers would record the path it came from
+        pipeline.save_config(folder)
+        (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def _measurements(model: str) -> list[Measurement]:
+    """For each extractor and reference, the largest finished evaluation of these very weights."""
+    local = Path(model).expanduser()
+    if not (is_url(model) or local.is_dir()):
+        return []
+    folder = Folder(model if is_url(model) else local.resolve())
+    manifest = Manifest.read(folder)
+    if manifest is None or not manifest.complete:
+        return []
+    for name, expected in manifest.files.items():  # damaged weights must not leave with good figures
+        if problem := folder.problem(name, expected):
+            raise damaged(folder, name, problem)
+    location = str(folder).removesuffix(f"/{manifest.stage}/{folder.name}")
+    if location == str(folder):
+        return []  # a copy, away from its work directory
+
+    found = []
+    for evaluation in Workdir(location).artifacts("evaluate"):
+        models = evaluation.settings.get("evaluate.models", {})
+        names = [name for name, row in models.items() if row["model"] == manifest.digest and name != "undistilled"]
+        if names and evaluation.complete:
+            evaluation.check()
+            results = Results.from_json(evaluation.folder.read_json(RESULTS))
+            row = next(row for row in results.rows if row.name in names)
+            found.append(Measurement(results, row, models[row.name].get("generate.guidance")))
+    found.sort(key=lambda measurement: measurement.row.samples)
+    return list({(each.results.extractor, each.results.reference): each for each in found}.values())
