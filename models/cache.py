@@ -1,16 +1,21 @@
 """Keys and values of the blocks drawn so far. Tensors here are (batch, head, token, channel)."""
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from .hardware import compute_dtype
 from .plan import Call, Plan
 from .transformer import Transformer
 
 
 class Cache(ABC):
+    last_layer: int | None = None
+    """Where blocks that only ride along need nothing but their keys and values stored."""
+
     @abstractmethod
     def write(self, layer: int, slot: int, keys: Tensor, values: Tensor) -> None: ...
 
@@ -22,11 +27,18 @@ class Cache(ABC):
         count = len(call.blocks)
         for slot, k, v in zip(call.slots, keys.chunk(count, 2), values.chunk(count, 2), strict=True):
             self.write(layer, slot, k, v)
-        results = [
-            scaled_dot_product_attention(q, *self.read(layer, runs))
-            for q, runs in zip(queries.chunk(count, 2), call.seen, strict=True)
-        ]
-        return _join(results)
+        asking = list(zip(queries.chunk(count, 2), call.seen, strict=True))[-1 if layer == self.last_layer else 0 :]
+        return _join([scaled_dot_product_attention(q, *self.read(layer, runs)) for q, runs in asking])
+
+
+class Visit(NamedTuple):
+    """One call's `Attend`."""
+
+    cache: Cache
+    call: Call
+
+    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        return self.cache.attend(self.call, layer, queries, keys, values)
 
 
 class KVCache(Cache):
@@ -35,8 +47,9 @@ class KVCache(Cache):
     def __init__(self, network: Transformer, plan: Plan, rows: int) -> None:
         size, self.tokens = network.size, network.grid.patch_tokens
         shape = (size.depth, rows, size.heads, plan.slots * self.tokens, size.width // size.heads)
-        self.keys = torch.empty(shape, device=network.device, dtype=network.dtype)
+        self.keys = torch.empty(shape, device=network.device, dtype=compute_dtype(network.output.weight))
         self.values = torch.empty_like(self.keys)
+        self.last_layer = size.depth - 1
 
     def write(self, layer: int, slot: int, keys: Tensor, values: Tensor) -> None:
         span = slice(slot * self.tokens, (slot + 1) * self.tokens)

@@ -1,6 +1,12 @@
 """What this machine computes fastest on."""
 
+import logging
+from functools import cache
+
 import torch
+from torch import Tensor
+
+log = logging.getLogger(__name__)
 
 
 def best_device() -> torch.device:
@@ -14,3 +20,26 @@ def best_dtype(device: torch.device) -> torch.dtype:
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if native else torch.float32
+
+
+def compute_dtype(weight: Tensor) -> torch.dtype:
+    """What a product with `weight` comes out as, here and now."""
+    kind = weight.device.type
+    cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if cast else weight.dtype
+
+
+@cache
+def can_fuse(device: torch.device) -> bool:
+    """Whether Triton's kernels run here. They need an NVIDIA GPU from Ampere on, and a C compiler."""
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    try:
+        from .cuda.layer_kernels import gated
+
+        with torch.cuda.device(device):
+            gated(torch.zeros(1, 32, device=device), torch.float32)
+    except Exception as error:  # a missing compiler, header or driver library each raise their own kind
+        log.warning("Triton does not run here (%s), so the GPU takes a slower path. It needs a C compiler.", error)
+        return False
+    return True

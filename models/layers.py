@@ -2,12 +2,16 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, rms_norm, silu
+from torch.nn.functional import gelu, linear, pad, rms_norm, silu
 
 from .grid import Grid
 
 EPS = 1e-6
 TIME_FREQUENCIES = 128
+ALIGNMENT = 64
+
+Affine = tuple[Tensor, Tensor]
+"""A weight and a bias."""
 
 
 class TimeEmbedding(nn.Module):
@@ -75,5 +79,17 @@ class Layer(nn.Module):
     def after_attention(self, x: Tensor, modulation: Tensor, attended: Tensor) -> Tensor:
         attention_gate, mlp_gate, _, scale, _, shift = modulation.chunk(6, dim=-1)
         x = torch.addcmul(x, attention_gate, self.attention_out(attended.transpose(1, 2).reshape(x.shape)))
-        gate, value = self.mlp_in(modulate(x, scale, shift)).chunk(2, dim=-1)
-        return torch.addcmul(x, mlp_gate, self.mlp_out(gelu(gate) * value))
+        mlp_in, mlp_out = self.aligned_mlp() if torch.compiler.is_compiling() else self.mlp()
+        gate, value = linear(modulate(x, scale, shift), *mlp_in).chunk(2, dim=-1)
+        return torch.addcmul(x, mlp_gate, linear(gelu(gate) * value, *mlp_out))
+
+    def mlp(self) -> tuple[Affine, Affine]:
+        return (self.mlp_in.weight, self.mlp_in.bias), (self.mlp_out.weight, self.mlp_out.bias)
+
+    def aligned_mlp(self) -> tuple[Affine, Affine]:
+        """With idle units added: L's 2,730 and H's 3,413 would keep a GPU off its fast matrix kernels."""
+        if not (extra := -self.mlp_out.in_features % ALIGNMENT):
+            return self.mlp()
+        weight = pad(self.mlp_in.weight.unflatten(0, (2, -1)), (0, 0, 0, extra)).flatten(0, 1)
+        bias = pad(self.mlp_in.bias.view(2, -1), (0, extra)).flatten()
+        return (weight, bias), (pad(self.mlp_out.weight, (0, extra)), self.mlp_out.bias)

@@ -1,13 +1,18 @@
 """The block-causal training pass: every block at once, under the mask that the context gives."""
 
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
+from .compiled import compiled
 from .context import Block, Context
-from .transformer import Attend, Transformer
+from .transformer import Transformer
+
+BAND_TOKENS = 256
+FLEX = True
 
 
 def masked_pass(
@@ -20,7 +25,9 @@ def masked_pass(
     features: list[Tensor] | None = None,
 ) -> Tensor:
     """Velocities at `states`, (batch, block, token, channel)."""
-    attend = _attention(context, blocks, network.grid.patch_tokens, network.device)
+    size, mask = network.size, _mask(context, blocks, network.grid.patch_tokens, network.device)
+    sparse = FLEX and states.is_cuda and network.compiles(states) and size.width // size.heads >= 16
+    attend = mask.sparse if sparse else mask.banded
     return network(states, [block.patch for block in blocks], network.modulations(labels, times), attend, features)
 
 
@@ -32,8 +39,43 @@ def patch_causal_pass(
     return masked_pass(network, patches, labels, times, blocks, Context(), features)
 
 
+class _Mask:
+    """Two ways to skip most of what is masked out."""
+
+    def __init__(self, sees: Tensor, tokens: int, device: torch.device) -> None:
+        self.sees, self.tokens, self.device = sees, tokens, device
+
+    def banded(self, _: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Each band of queries meets the keys up to the last that it sees."""
+        if len(self._bands) == 1:
+            return scaled_dot_product_attention(queries, keys, values, self._bands[0])
+        results = [
+            scaled_dot_product_attention(q, keys[:, :, : band.shape[1]], values[:, :, : band.shape[1]], band)
+            for q, band in zip(queries.split([len(band) for band in self._bands], 2), self._bands, strict=True)
+        ]
+        return torch.cat([result.transpose(1, 2) for result in results], dim=1).transpose(1, 2)
+
+    def sparse(self, _: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        return compiled(flex_attention)(queries, keys, values, block_mask=self._tiles)
+
+    @cached_property
+    def _bands(self) -> list[Tensor]:
+        with torch.inference_mode(False):  # they are kept, and may be used for training later
+            bands = self.sees.tensor_split(max(1, min(len(self.sees), len(self.sees) * self.tokens // BAND_TOKENS)))
+            seen = [band[:, : int(band.any(0).nonzero().max()) + 1].to(self.device) for band in bands]
+            return [band.repeat_interleave(self.tokens, 0).repeat_interleave(self.tokens, 1) for band in seen]
+
+    @cached_property
+    def _tiles(self) -> BlockMask:
+        sees, tokens, count = self.sees.flatten().to(self.device), self.tokens, len(self.sees)
+
+        def visible(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return sees[query // tokens * count + key // tokens]
+
+        return create_block_mask(visible, None, None, count * tokens, count * tokens, self.device)
+
+
 @lru_cache(maxsize=8)
-def _attention(context: Context, blocks: tuple[Block, ...], tokens: int, device: torch.device) -> Attend:
-    with torch.inference_mode(False):  # the mask is kept, and may be used for training later
-        mask = context.mask(blocks).repeat_interleave(tokens, 0).repeat_interleave(tokens, 1).to(device)
-    return lambda _, queries, keys, values: scaled_dot_product_attention(queries, keys, values, mask)
+def _mask(context: Context, blocks: tuple[Block, ...], tokens: int, device: torch.device) -> _Mask:
+    with torch.inference_mode(False):
+        return _Mask(context.mask(blocks), tokens, device)

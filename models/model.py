@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from .autoencoder import Autoencoder
-from .cache import KVCache
 from .context import Context
 from .errors import ModelError
 from .grid import Grid
@@ -20,7 +19,8 @@ from .model_folder import Description, read_model, write_model
 from .noise import starting_noise
 from .pixels import to_uint8
 from .plan import plan
-from .sampling import Trajectory, result, rollout
+from .sampler import draw, release
+from .sampling import Trajectory, result
 from .schedule import Schedule
 from .transformer import Transformer
 
@@ -59,6 +59,7 @@ class Model:
         write_model(folder, self.network, description, self.autoencoder)
 
     def to(self, device: str | torch.device, dtype: torch.dtype | None = None) -> Self:
+        release(self.network)
         self.network.to(device=device, dtype=dtype)
         if self.autoencoder is not None:
             self.autoencoder.to(device, dtype)
@@ -114,9 +115,8 @@ class Model:
     ) -> Trajectory:
         """Every state of one batch."""
         calls, weights = plan(self._schedule(schedule), self.context), self._guidance(guidance)
-        cache = KVCache(self.network, calls, rows=len(labels) * (1 if weights is None else 2))
         device = self.network.device
-        return rollout(self.network, calls, cache, self.grid.split(noise.to(device)), labels.to(device), weights)
+        return draw(self.network, calls, self.grid.split(noise.to(device)), labels.to(device), weights)
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:

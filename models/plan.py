@@ -15,6 +15,8 @@ class Call:
     blocks: tuple[Block, ...]
     slots: tuple[int, ...]
     seen: tuple[tuple[range, ...], ...]  # for each block, the runs of slots that it attends to
+    past: tuple[tuple[range, ...], ...]  # the same without its own slot
+    kept: tuple[bool, ...]  # for each block, whether a later one sees it
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,15 @@ def plan(schedule: Schedule, context: Context) -> Plan:
         held = {old: slot for old, slot in held.items() if any(context.sees(new, old) for new in ahead)}
         taken = set(held.values())
         held.update(zip(group, (slot for slot in count() if slot not in taken), strict=False))
-        seen = tuple(_runs([slot for old, slot in held.items() if context.sees(new, old)]) for new in group)
-        calls.append(Call(group, tuple(held[new] for new in group), seen))
+        seen = {new: {slot for old, slot in held.items() if context.sees(new, old)} for new in group}
+        past = tuple(_runs(slots - {held[new]}) for new, slots in seen.items())
+        kept = tuple(any(context.sees(later, new) for later in ahead if later != new) for new in group)
+        calls.append(Call(group, tuple(held[new] for new in group), tuple(map(_runs, seen.values())), past, kept))
         start = end
     return Plan(schedule, tuple(calls), 1 + max(max(call.slots) for call in calls))
 
 
-def _runs(slots: list[int]) -> tuple[range, ...]:
-    members = set(slots)
-    starts = sorted(slot for slot in slots if slot - 1 not in members)
-    stops = sorted(slot + 1 for slot in slots if slot + 1 not in members)
+def _runs(slots: set[int]) -> tuple[range, ...]:
+    starts = sorted(slot for slot in slots if slot - 1 not in slots)
+    stops = sorted(slot + 1 for slot in slots if slot + 1 not in slots)
     return tuple(map(range, starts, stops))

@@ -1,19 +1,20 @@
 """Next Shortcut Prediction (Eq. 6 and 7). The teacher samples through the same loop, with more steps."""
 
-from collections.abc import Sequence
-from functools import partial
-from itertools import groupby
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from .cache import Cache
+from .cache import Cache, Visit
 from .context import Block
 from .plan import Plan
 from .transformer import Transformer
 
 Trajectory = list[list[Tensor]]
 """For each patch its states, from noise to data, each (batch, token, channel) in float32."""
+
+CONDITIONS = 1024
+"""Pairs of a label and a time that pass through adaLN together: enough to pay for reading its weights."""
 
 
 def rollout(
@@ -30,25 +31,33 @@ def rollout(
     if guidance is not None:
         labels = torch.cat([labels, torch.full_like(labels, network.classes)])
 
-    for patch, group in groupby(plan.calls, key=lambda call: call.blocks[-1].patch):
-        calls = list(group)
-        # adaLN is a third of the weights and does not depend on the state: run it once for the whole patch.
-        times = torch.tensor([block.time(schedule) for call in calls for block in call.blocks], device=noise.device)
-        sizes = [len(call.blocks) for call in calls]
-        modulations = zip(*(m.split(sizes, dim=1) for m in network.modulations(labels, times)), strict=True)
-
-        for step, (call, modulation) in enumerate(zip(calls, modulations, strict=True)):
-            states = gather(trajectory, call.blocks)
-            if guidance is not None:
-                states = torch.cat([states, states])
-            patches = [block.patch for block in call.blocks]
-            velocity = network(states, patches, modulation, partial(cache.attend, call))[:, -1]
-            if guidance is not None:
-                conditional, unconditional = velocity.chunk(2)
-                velocity = unconditional + guidance[patch] * (conditional - unconditional)
-            dt = schedule.times[patch][step + 1] - schedule.times[patch][step]
-            trajectory[patch].append(trajectory[patch][step] + dt * velocity)  # Eq. 7
+    for call, modulation in zip(plan.calls, _modulations(network, plan, labels), strict=True):
+        patch, step, _ = call.blocks[-1]
+        states = gather(trajectory, call.blocks)
+        if guidance is not None:
+            states = torch.cat([states, states])
+        velocity = network(states, [block.patch for block in call.blocks], modulation, Visit(cache, call))[:, -1]
+        if guidance is not None:
+            conditional, unconditional = velocity.chunk(2)
+            velocity = unconditional + guidance[patch] * (conditional - unconditional)
+        dt = schedule.times[patch][step + 1] - schedule.times[patch][step]
+        trajectory[patch].append(trajectory[patch][step] + dt * velocity)  # Eq. 7
     return trajectory
+
+
+def _modulations(network: Transformer, plan: Plan, labels: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Each call's. adaLN is a third of the weights and does not depend on the state, so it runs for many at once."""
+    ahead = max(1, CONDITIONS // len(labels))
+    for start in range(0, len(plan.calls), ahead):
+        calls = plan.calls[start : start + ahead]
+        # Filled on the device: a copy from the host would wait for it, and cannot be part of a CUDA graph.
+        times = [
+            labels.new_full((), block.time(plan.schedule), dtype=torch.float32)
+            for call in calls
+            for block in call.blocks
+        ]
+        sizes = [len(call.blocks) for call in calls]
+        yield from zip(*(m.split(sizes, dim=1) for m in network.modulations(labels, torch.stack(times))), strict=True)
 
 
 def gather(trajectory: Trajectory, blocks: Sequence[Block]) -> Tensor:

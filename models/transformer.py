@@ -8,12 +8,17 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 from torch.utils.checkpoint import checkpoint
 
+from .compiled import LEAST_VALUES, compiled
 from .errors import ModelError
 from .grid import Grid
+from .hardware import can_fuse
 from .layers import EPS, Layer, TimeEmbedding, rotary_table
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-"""Attention in the layer of that index, from queries, keys and values: through a mask, or through a cache."""
+"""Attention in the layer of that index, from queries, keys and values: through a mask, or through a cache.
+
+In the last layer it may answer for the last block alone, and the other blocks then end there.
+"""
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.size, self.grid, self.classes = size, grid, classes
         self.recompute = False  # activation checkpointing, for the masked pass
+        self.may_compile = False  # for training on a GPU
         width = size.width
         self.class_embedding = nn.Embedding(classes + 1, width)
         self.time_embedding = TimeEmbedding(width)
@@ -92,21 +98,45 @@ class Transformer(nn.Module):
         features: list[Tensor] | None = None,
     ) -> Tensor:
         """`patches` says where each block lies. Every layer's output is appended to `features`, if given."""
-        positions = torch.stack([self.positions[patch] for patch in patches])
+        x, positions = self.enter(blocks, patches)
         rotary = torch.stack([self.rotary[patch] for patch in patches])
-        x = self.input_norm(self.input(blocks.to(self.dtype)) + self.input_position[positions])
         for index, modulation in enumerate(modulations):
             if index == self.size.depth // 2:
-                x = self.middle(self.middle_norm(x)) + self.middle_position[positions]
+                x = self.halfway(x, positions)
             if self.recompute and torch.is_grad_enabled():
                 x = checkpoint(self._layer, index, x, modulation, rotary, attend, use_reentrant=False)
             else:
                 x = self._layer(index, x, modulation, rotary, attend)
             if features is not None:
                 features.append(x)
+        return self.leave(x)
+
+    def enter(self, blocks: Tensor, patches: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The first layer's input, and the tokens' positions."""
+        positions = torch.stack([self.positions[patch] for patch in patches])
+        return self.input_norm(self.input(blocks.to(self.dtype)) + self.input_position[positions]), positions
+
+    def halfway(self, x: Tensor, positions: Tensor) -> Tensor:
+        return self.middle(self.middle_norm(x)) + self.middle_position[positions]
+
+    def leave(self, x: Tensor) -> Tensor:
         return self.output(self.output_norm(x)).float()
+
+    def allow_compiling(self) -> None:
+        self.may_compile = can_fuse(self.device)
+
+    def compiles(self, blocks: Tensor) -> bool:
+        """Whether a pass over `blocks` goes through compiled layers."""
+        large = blocks.shape[:-1].numel() * self.size.width >= LEAST_VALUES
+        return self.may_compile and large and torch.is_grad_enabled()
 
     def _layer(self, index: int, x: Tensor, modulation: Tensor, rotary: Tensor, attend: Attend) -> Tensor:
         layer = self.layers[index]
         assert isinstance(layer, Layer)
-        return layer.after_attention(x, modulation, attend(index, *layer.before_attention(x, modulation, rotary)))
+        before, after = Layer.before_attention, Layer.after_attention
+        if self.compiles(x):
+            before, after, modulation = compiled(before), compiled(after), modulation.contiguous()
+        attended = attend(index, *before(layer, x, modulation, rotary))
+        if attended.shape[2] < x.shape[1] * x.shape[2]:
+            x, modulation = x[:, -1:], modulation[:, -1:]
+        return after(layer, x, modulation, attended)

@@ -38,7 +38,7 @@ class Progress:
 
 @contextmanager
 def progress(name: str, total: int, done: int = 0, shown: bool = True) -> Iterator[Progress]:
-    if not (shown and sys.stderr.isatty()):
+    if not (shown and sys.stderr.isatty() and log.isEnabledFor(logging.INFO)):
         yield Progress(name, total, done, None, shown)
         return
     with bars.Progress(

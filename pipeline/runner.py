@@ -11,7 +11,7 @@ from ..storage.artifacts import Artifact
 from .errors import PipelineError
 from .job import Job
 from .ranks import Ranks
-from .stage import Inputs, Stage, Work
+from .stage import Inputs, Stage, Work, differ_only_in_steps
 from .stages.adversarial import Adversarial
 from .stages.distill import Distill
 from .stages.evaluate import Evaluate
@@ -48,43 +48,55 @@ class Standing:
     def finished(self) -> bool:
         return self.artifact is not None and self.stage.finished(self.artifact)
 
+    def done(self) -> int:
+        """Of the stage's total, what a run would not do again."""
+        if self.artifact is None:
+            return 0
+        others = self.stage.job.workdir.artifacts(self.stage.name)
+        shorter = [other.status().done for other in others if differ_only_in_steps(other, self.artifact)]
+        own = self.artifact.status().done if self.artifact.manifest() else 0
+        return min(self.stage.total(), max([own, *(done for done in shorter if done <= self.stage.total())]))
+
+    def disk_needed(self) -> int:
+        taken = self.artifact.folder.size() if self.artifact and self.artifact.manifest() else 0
+        return max(0, self.stage.disk() - taken)
+
     def reason(self) -> str:
         """Why no finished artifact serves."""
         if self.artifact is None:
             return f"its input from {' and '.join(self.waits_for)} is new"
-        if self.artifact.manifest():
-            return f"{self.artifact.status().done:,} of {self.stage.total():,} {self.stage.unit} are done"
+        if (done := self.done()) or self.artifact.manifest():
+            return f"{done:,} of {self.stage.total():,} {self.stage.unit} are done"
         others = self.stage.job.workdir.artifacts(self.stage.name)
         artifact = self.artifact
         nearest = min(reversed(others), key=lambda other: len(other.differences(artifact)), default=None)
         return "it has not run yet" if nearest is None else self.stage.explain(nearest, artifact)
 
 
-def standings(job: Job, name: str = "evaluate") -> dict[str, Standing]:
+def lineage(job: Job, name: str) -> list[Stage]:
     """The stage and all that it builds on, in order. Skipped stages are left out."""
-    found: dict[str, Standing] = {}
+    wanted, stages = {name}, []
+    for kind in reversed(STAGES.values()):
+        if kind.name in wanted and not (stage := kind(job)).skipped():
+            wanted.update(stage.needs())
+            stages.append(stage)
+    return stages[::-1]
 
-    def visit(stage: Stage) -> None:
-        if stage.name in found or stage.skipped():
-            return
-        for need in stage.needs():
-            visit(STAGES[need](job))
+
+def standings(job: Job, name: str = "evaluate") -> dict[str, Standing]:
+    found: dict[str, Standing] = {}
+    for stage in lineage(job, name):
         needs = {need: found[need] for need in stage.needs() if need in found}
         inputs = {need: it.artifact for need, it in needs.items() if it.artifact and it.finished}
         waits_for = tuple(need for need in needs if need not in inputs)
         artifact = None if waits_for else job.workdir.artifact(stage.name, stage.settings(inputs))
         found[stage.name] = Standing(stage, inputs, waits_for, artifact)
-
-    visit(STAGES[name](job))
-    return {other: found[other] for other in STAGES if other in found}
+    return found
 
 
 def check(job: Job, name: str = "evaluate") -> None:
     """Refuse a job that would fail at `name` or before, while nothing is lost."""
-    stage = STAGES[name](job)
-    if not stage.skipped():
-        for need in stage.needs():
-            check(job, need)
+    for stage in lineage(job, name):
         stage.check()
 
 
@@ -129,7 +141,7 @@ def _run(standing: Standing, ranks: Ranks, flow_run: FlowRun | None, shards: ran
         if ranks.first:
             for source in standing.inputs.values():
                 source.check()
-            _check_disk(stage, artifact)
+            _check_disk(standing)
             log.info("%s: running in %s, since %s.", stage.name, artifact.folder, standing.reason())
             stack.enter_context(artifact.working(stage.total(), shared=stage.shared))
             tracker = stack.enter_context(track(stage.job, artifact, standing.inputs, flow_run))
@@ -138,12 +150,10 @@ def _run(standing: Standing, ranks: Ranks, flow_run: FlowRun | None, shards: ran
     ranks.wait()
 
 
-def _check_disk(stage: Stage, artifact: Artifact) -> None:
-    free = artifact.folder.free_bytes()
-    if free is None or stage.disk() <= free:
-        return
-    needed = stage.disk() - (artifact.folder.size() if artifact.manifest() else 0)
-    if needed > free:
+def _check_disk(standing: Standing) -> None:
+    stage = standing.stage
+    free = stage.job.workdir.folder.free_bytes()
+    if free is not None and stage.disk() > free and (needed := standing.disk_needed()) > free:
         workdir = stage.job.workdir.folder
         raise PipelineError(
             f"{stage.name} needs {decimal(needed)} more in {workdir}, which has {decimal(free)} free. "

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -28,3 +29,19 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def _smoke_original(tmp_path_factory):
+    from xyzflow.pipeline.job import Job
+    from xyzflow.pipeline.runner import run_stage
+
+    folder = tmp_path_factory.mktemp("smoke")
+    run_stage("adversarial", Job.open("smoke", str(folder)), with_inputs=True)
+    return folder
+
+
+@pytest.fixture
+def trained(_smoke_original, tmp_path):
+    """A moved copy of a work directory in which `smoke` has run up to the evaluation."""
+    return Path(shutil.copytree(_smoke_original, tmp_path / "trained"))

@@ -68,3 +68,19 @@ def import_xar(
 
     xar.import_xar(checkpoint, out, vae, class_names)
     print(out)
+
+
+@app.command()
+def score(
+    samples: Annotated[list[str], Argument(metavar="SAMPLES...", help="Folders of images, or .npz files.")],
+    reference: Annotated[str, Option(help="Real images: an .npz in ADM's format, or any data source.")],
+    features: Annotated[str, Option(help="As evaluate.features.")] = "auto",
+    size: Annotated[int | None, Option(min=2, max=2048, help="By default that of the first samples.")] = None,
+    pad: Annotated[bool, Option("--pad", help="As data.pad.")] = False,
+    out: Annotated[str | None, Option(metavar="DIR", help="Where to write the results and pictures.")] = None,
+    workdir: Annotated[str | None, Option(metavar="DIR", help="Where to keep features for the next call.")] = None,
+) -> None:
+    """Score any system's samples, with no config."""
+    from ..pipeline.metrics import score as scoring
+
+    print(scoring.score(samples, reference, features, size=size, pad=pad, out=out, workdir=workdir).table())

@@ -1,1 +1,1 @@
-"""`xyzflow bench`: speed against the limit of the hardware."""
+"""`xyzflow bench`. With nothing but torch, numpy and safetensors: `python -m xyzflow.pipeline.bench`."""

@@ -4,7 +4,7 @@ data:
   size: 8
   channels: 1
 teacher:
-  size: {width: 96, depth: 4, heads: 4}
+  size: {width: 64, depth: 4, heads: 2}
   token: 2
   steps: 1500
   batch_size: 64
@@ -14,7 +14,7 @@ teacher:
   validate_every: 250
   log_every: 25
 generate:
-  count: 4000
+  count: 2500
   guidance: 1.3
   schedules: [[5, 4, 3, 2]]
   shard_size: 500
@@ -39,5 +39,5 @@ adversarial:
   validate_every: 50
   log_every: 10
 evaluate:
-  samples: 5000
+  samples: 3000
   batch_size: 250

@@ -66,7 +66,7 @@ class Generate(Stage):
         return self.config.generate.count
 
     def disk(self) -> int:
-        return self.total() * (self._bytes() + (2560 if self.config.generate.format == "webdataset" else 16))
+        return self.total() * (self._bytes() + (3200 if self.config.generate.format == "webdataset" else 16))
 
     def finished(self, artifact: Artifact) -> bool:
         manifest = artifact.manifest()

@@ -1,0 +1,1 @@
+"""Inference on NVIDIA GPUs: fused Triton kernels and CUDA graphs. Only `replay` imports without Triton."""

@@ -1,0 +1,63 @@
+"""Operations that the mathematics needs, for one sample. Masked-out attention, padding and recomputation count nothing."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch.utils.flop_counter import FlopCounterMode
+
+from ...models.context import Block, Context
+from ...models.discriminator import PROJECTION
+from ...models.grid import Grid
+from ...models.schedule import Schedule
+from ...models.transformer import Size
+from .workload import Workload
+
+
+class Pass(NamedTuple):
+    weights: int  # products with weights
+    attention: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.attention
+
+
+def forward(size: Size, grid: Grid, blocks: tuple[Block, ...], context: Context) -> Pass:
+    width, tokens = size.width, grid.patch_tokens
+    per_token = size.depth * (4 * width + 3 * int(8 * width / 3)) + width + 2 * grid.token_channels
+    per_block = size.depth * 6 * width  # the time embedding is shared by the whole batch
+    pairs = int(context.mask(blocks).sum())
+    return Pass(2 * width * len(blocks) * (tokens * per_token + per_block), 4 * size.depth * width * pairs * tokens**2)
+
+
+def sampling(size: Size, grid: Grid, schedule: Schedule, context: Context) -> int:
+    return forward(size, grid, context.blocks(schedule), context).total
+
+
+def student(work: Workload) -> int:
+    return sampling(work.size, work.grid, *work.student_design)
+
+
+def teacher(work: Workload) -> int:
+    return 2 * sampling(work.size, work.grid, *work.teacher_design)
+
+
+def regression(work: Workload) -> int:
+    return 3 * student(work)
+
+
+def adversarial(work: Workload) -> int:
+    """Regression and the student's rollout, each with its backward pass; then the teacher's features and the heads."""
+    width, grid = work.size.width, work.grid
+    features = forward(work.size, grid, tuple(Block(patch, 0, True) for patch in range(grid.patches)), Context())
+    layer = 2 * work.size.depth * grid.side**2 * width
+    heads, first = layer * (10 * width + PROJECTION), layer * width
+    # Real and drawn go forward. The heads learn from both, and the student's gradient goes back through the drawn.
+    return 2 * regression(work) + 3 * features.total + features.attention + 7 * heads - 2 * first
+
+
+def counted(run: Callable[[], object]) -> int:
+    """By torch's own counter, for models that are not ours."""
+    with FlopCounterMode(display=False) as counter:
+        run()
+    return counter.get_total_flops()

@@ -1,0 +1,152 @@
+"""The pipeline's own stages and trainer, on real stores in a temporary folder."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...models.labels import numbered
+from ...models.schedule import teacher_states, uniform_times
+from ...models.teachers.base import Teacher
+from ...models.teachers.patchwise import PatchwiseTeacher
+from ...storage.artifacts import Workdir
+from ...storage.images import ImageLayout, ImageStore
+from ...storage.trajectories import Layout, TrajectoryStore
+from ..config import Config
+from ..job import Job
+from ..ranks import Ranks
+from ..stage import Work
+from ..stages.generate import Generate
+from ..tracking import Tracker
+from ..training.adversarial import FineTuning
+from ..training.objective import Objective
+from ..training.real import RealData
+from ..training.regression import Regression
+from ..training.trainer import Trainer
+from . import flops
+from .meters import LONG_CALL, Reading, peak_memory
+from .workload import Workload
+
+STORED = 1024
+"""Rows in the stores that training reads at random: one shard of the default size."""
+
+
+def generate(work: Workload, batch: int) -> Reading:
+    """From a draw to the last shard being on disk. On a GPU, a first shard warms up and the second is captured."""
+    warm, timed = (2, 2) if work.device.type == "cuda" else (0, 1)
+    settings = {"count": (warm + timed) * batch, "batch_size": batch, "shard_size": batch}
+    with _job(work, generate=settings) as job, peak_memory(work.device) as peak:
+        work.teacher().save(Path(str(job.config.teacher.source)))
+        stage, artifact = _ClockedGenerate(job), job.workdir.artifact("generate", {})
+        with artifact.working(stage.total(), shared=True):
+            stage.run(Work(artifact, {"teacher": artifact}, Ranks(job.config.compute), Tracker()))
+    seconds = (stage.moments[-1] - stage.moments[warm]) / (timed * batch)
+    return Reading(seconds, flops.teacher(work), peak.bytes, stage.moments[1] - stage.moments[0])
+
+
+def regression(work: Workload, batch: int) -> Reading:
+    with _job(work, distill={"batch_size": batch, "log_every": 1}) as job, peak_memory(work.device) as peak:
+        config, store = job.config, _trajectories(work, job.workdir)
+        objective = Regression(work.student(torch.float32), store, config.distill, config, Ranks(config.compute))
+        steps = _train(work, objective, job.workdir)
+    return steps.reading(batch, flops.regression(work), peak.bytes)
+
+
+def adversarial(work: Workload, batch: int) -> Reading:
+    group = max(n for n in range(1, 7) if batch % n == 0)
+    settings = {"batch_size": batch, "norm_group": group, "log_every": 1, "start_step": 0, "validation_samples": 8}
+    with _job(work, adversarial=settings) as job, peak_memory(work.device) as peak:
+        config, store, data = job.config, _trajectories(work, job.workdir), _real(work, job.workdir)
+        teacher = PatchwiseTeacher(work.teacher())
+        objective = FineTuning(work.student(torch.float32), teacher, store, data, config, Ranks(config.compute))
+        objective.score = None  # or the trainer would begin with a validation
+        steps = _train(work, objective, job.workdir)
+    return steps.reading(batch, flops.adversarial(work), peak.bytes)
+
+
+class _ClockedGenerate(Generate):
+    """Notes when each draw begins, and when the store is finished."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.moments: list[float] = []
+
+    def draw(self, teacher: Teacher, rows: range, device: torch.device) -> tuple[Tensor, Tensor]:
+        self.moments.append(time.perf_counter())
+        return super().draw(teacher, rows, device)
+
+    def _show(self, teacher: Teacher, store: TrajectoryStore, work: Work) -> None:
+        self.moments.append(time.perf_counter())
+
+
+class _Enough(Exception):
+    pass
+
+
+class _Steps(Tracker):
+    """Takes the trainer's own figures for its steps, and ends the run when there are enough."""
+
+    def __init__(self, work: Workload) -> None:
+        self.work, self.times, self.waits = work, list[float](), list[float]()
+
+    def metrics(self, values: dict[str, float], step: int = 0) -> None:
+        self.times.append(values["seconds_per_step"])
+        self.waits.append(values["seconds_waiting_for_data"])
+        if self.times[self.warm :] and sum(self.times[self.warm :]) >= self.work.seconds:
+            raise _Enough
+
+    @property
+    def warm(self) -> int:
+        return 2 if self.work.device.type == "cuda" else int(self.times[0] < LONG_CALL)
+
+    def reading(self, batch: int, total: int, peak: int) -> Reading:
+        times, waits = self.times[self.warm :], self.waits[self.warm :]
+        return Reading(sum(times) / len(times) / batch, total, peak, self.times[0], waiting=sum(waits) / sum(times))
+
+
+def _train(work: Workload, objective: Objective, workdir: Workdir) -> _Steps:
+    artifact, steps = workdir.artifact("distill", {}), _Steps(work)
+    with artifact.working(objective.settings.steps), suppress(_Enough):
+        Trainer(objective, Work(artifact, {}, objective.ranks, steps), workdir).run()
+    return steps
+
+
+@contextmanager
+def _job(work: Workload, **sections: dict[str, Any]) -> Iterator[Job]:
+    with TemporaryDirectory(prefix="xyzflow-bench-") as folder:
+        generate = {"count": STORED, "steps": work.teacher_steps, "guidance": work.guidance}
+        tree = sections | {
+            "teacher": {"source": str(Path(folder, "teacher"))},
+            "student": {"schedule": work.schedule, "size": asdict(work.size)},
+            "generate": generate | sections.get("generate", {}),
+            "compute": {"device": work.device.type, "precision": str(work.dtype).removeprefix("torch.")},
+        }
+        yield Job(Config.model_validate(tree), Workdir(Path(folder, "work")), "bench")
+
+
+def _trajectories(work: Workload, workdir: Workdir) -> TrajectoryStore:
+    steps, times = teacher_states([work.schedule], work.teacher_steps), uniform_times(work.teacher_steps)
+    layout = Layout(work.grid.shape, steps, tuple(times[step] for step in steps), STORED)
+    store = TrajectoryStore.create(workdir.artifact("generate", {}).folder, layout, STORED)
+    store.write(0, range(STORED), *_rows(work, len(steps)))
+    return store
+
+
+def _real(work: Workload, workdir: Workdir) -> RealData:
+    artifact = workdir.artifact("prepare", {})
+    layout = ImageLayout((3, 256, 256), work.grid.shape, numbered(work.classes), STORED)
+    latents, labels = _rows(work, 2)
+    ImageStore.create(artifact.folder, layout, STORED).write(0, None, labels, latents)
+    return RealData(artifact, True, work.classes)
+
+
+def _rows(work: Workload, states: int) -> tuple[np.ndarray, np.ndarray]:
+    values = np.random.default_rng(0).standard_normal((STORED, states, *work.grid.shape), np.float32)
+    return values, np.arange(STORED) % work.classes

@@ -1,0 +1,102 @@
+"""The models that are timed. Speed does not depend on what weights have learnt, so they are random."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...models import kl16
+from ...models.autoencoder import Autoencoder
+from ...models.context import Context
+from ...models.grid import Grid
+from ...models.labels import numbered
+from ...models.model import Model
+from ...models.schedule import Schedule, uniform_times
+from ...models.transformer import Size, Transformer
+
+
+@dataclass(frozen=True)
+class Workload:
+    """By default the paper's: ImageNet at 256×256."""
+
+    name: str
+    size: Size
+    device: torch.device
+    dtype: torch.dtype
+    seconds: float = 3.0  # each figure is repeated for this long
+    grid: Grid = Grid(16, 16, 8)  # noqa: RUF009
+    classes: int = 1000
+    schedule: tuple[int, ...] = (5, 4, 3, 2)
+    teacher_steps: int = 50
+    guidance: float = 2.3
+    decoder_channels: tuple[int, ...] = kl16.CHANNELS
+    peer_size: Size = Size(1152, 28, 16)  # noqa: RUF009
+
+    @property
+    def student_design(self) -> tuple[Schedule, Context]:
+        return Schedule.snapped(self.schedule, uniform_times(self.teacher_steps)), Context(True, True)
+
+    @property
+    def teacher_design(self) -> tuple[Schedule, Context]:
+        return Schedule.uniform([self.teacher_steps] * self.grid.patches), Context()
+
+    def student(self, dtype: torch.dtype) -> Model:
+        times = uniform_times(self.teacher_steps)
+        return Model(self._network(dtype), *self.student_design, numbered(self.classes), teacher_times=times)
+
+    def teacher(self) -> Model:
+        return Model(self._network(self.dtype), *self.teacher_design, numbered(self.classes), self.guidance)
+
+    def autoencoder(self) -> Autoencoder:
+        return Autoencoder(self._filled(self.decoder_outline(), self.dtype)).to(self.device, self.dtype)
+
+    def peer(self) -> Any:
+        return self._filled(self.peer_outline(), self.dtype)
+
+    def decoder_outline(self) -> Any:
+        """KL-16 without weights."""
+        from diffusers import AutoencoderKL
+
+        levels = len(self.decoder_channels)
+        with torch.device("meta"):
+            return AutoencoderKL(
+                down_block_types=("DownEncoderBlock2D",) * levels,
+                up_block_types=("UpDecoderBlock2D",) * levels,
+                block_out_channels=self.decoder_channels,
+                layers_per_block=2,
+                latent_channels=self.grid.channels,
+                scaling_factor=kl16.SCALE,
+            )
+
+    def peer_outline(self) -> Any:
+        """DiT-XL/2 without weights."""
+        from diffusers import DiTTransformer2DModel
+
+        size = self.peer_size
+        with torch.device("meta"):
+            return DiTTransformer2DModel(
+                size.heads, size.width // size.heads, in_channels=4, out_channels=8, num_layers=size.depth
+            ).eval()
+
+    def _network(self, dtype: torch.dtype) -> Transformer:
+        with torch.device("meta"):
+            network = Transformer(self.size, self.grid, self.classes)
+        return self._filled(network, dtype)
+
+    def _filled(self, module: Any, dtype: torch.dtype) -> Any:
+        """Not zeros, as in a fresh network: hardware multiplies those faster."""
+        random = torch.Generator(self.device).manual_seed(0)
+
+        def fill(name: str, like: torch.Tensor) -> torch.Tensor:
+            if like.ndim == 1:
+                return torch.full(like.shape, float(name.endswith("weight")), device=self.device, dtype=dtype)
+            bound = (3 / like[0].numel()) ** 0.5
+            return torch.empty(like.shape, device=self.device, dtype=dtype).uniform_(-bound, bound, generator=random)
+
+        module.load_state_dict({name: fill(name, like) for name, like in module.state_dict().items()}, assign=True)
+        for owner in module.modules():
+            for name, buffer in owner.named_buffers(recurse=False):
+                if buffer.is_meta:
+                    setattr(owner, name, fill(name, buffer))
+        return nn.Module.to(module, self.device, dtype).requires_grad_(False)

@@ -1,0 +1,78 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+from typer.testing import CliRunner
+
+from xyzflow.cli import app
+
+
+def command(*words):
+    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+
+
+def process(*words, flags=()):
+    return subprocess.run([sys.executable, *flags, "-m", "xyzflow", *map(str, words)], capture_output=True, text=True)
+
+
+def test_status_lists_the_stages_oldest_first_and_its_paths_are_models(trained, tmp_path):
+    rows = json.loads(command("status", trained, "--json").stdout)
+    assert [(row["stage"], row["state"], row["done"], row["total"]) for row in rows] == [
+        ("prepare", "complete", 200, 200),
+        ("teacher", "complete", 20, 20),
+        ("generate", "complete", 64, 64),
+        ("distill", "complete", 20, 20),
+        ("adversarial", "complete", 6, 6),
+    ]
+    for row in rows[1], rows[3], rows[4]:
+        command("sample", row["path"], "--labels", "3,7", "--seed", 0, "--out", tmp_path / "new" / "grid.png")
+        with Image.open(tmp_path / "new" / "grid.png") as picture:
+            assert picture.width == 2 * picture.height
+
+
+def test_verify_exits_1_on_damage_and_names_the_file(trained):
+    assert command("verify", trained).exit_code == 0
+    weights = next(trained.glob("distill/*/model.safetensors"))
+    expected = weights.read_bytes()
+    weights.write_bytes(expected[:-1])
+    result = command("verify", trained)
+    assert (result.exit_code, str(weights) in result.stdout) == (1, True)
+    command("verify", trained, "--repair")
+    command("distill", "smoke", "--workdir", trained)
+    assert weights.read_bytes() == expected
+
+
+def test_clean_deletes_only_when_told_to(trained):
+    words = "clean", "smoke", "--workdir", trained, "--set", "adversarial.steps=0"
+    (old,) = trained.glob("adversarial/*")
+    assert str(old) in command(*words).stdout
+    assert old.exists()
+    command(*words, "--delete")
+    assert not old.exists()
+    assert len(json.loads(command("status", trained, "--json").stdout)) == 4
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["run", "digit", "--workdir", "unused"], "Did you mean digits?"),
+        (["status", "no/such/folder"], "does not exist"),
+        (["sample", "x", "--out", "grid.txt"], "must end in .png"),
+    ],
+)
+def test_bad_input_gets_a_message_and_no_traceback(words, message):
+    result = process(*words)
+    assert result.returncode == 1
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_help_and_status_import_nothing_heavy(trained):
+    for words in ["--help"], ["status", trained]:
+        result = process(*words, flags=["-X", "importtime"])
+        imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+        assert result.returncode == 0
+        assert "typer" in imported
+        assert not imported & {"torch", "numpy", "zarr", "mlflow", "prefect", "diffusers"}

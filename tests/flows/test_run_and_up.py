@@ -1,0 +1,135 @@
+"""One user's day, in order: `xyzflow run`, then `xyzflow up` and its deployments, then Ctrl-C."""
+
+import re
+import signal
+import socket
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from xyzflow.flows.services import up
+from xyzflow.pipeline.errors import PipelineError
+from xyzflow.storage.artifacts import Workdir
+
+STAGES = ["prepare", "teacher", "generate", "distill", "adversarial", "evaluate"]
+
+
+@pytest.fixture(scope="module")
+def first_run(terminal):
+    return terminal.run("xyzflow", "run", "smoke", "--workdir", "runs/first")
+
+
+@pytest.fixture(scope="module")
+def services(terminal, first_run):
+    with terminal.up("runs/first") as services:
+        yield services
+
+
+def test_run_needs_no_server_and_shows_only_its_own_lines(terminal, first_run):
+    assert first_run.returncode == 0, first_run.stderr
+    assert [terminal.statuses("runs/first", stage)[0].state for stage in STAGES] == ["complete"] * 6
+    assert "regression" in first_run.stdout
+    assert re.findall(r"(\w+): running in", first_run.stderr) == STAGES
+    assert all(re.match(r"\d\d:\d\d:\d\d \w[\w ]*: ", line) for line in first_run.stderr.splitlines()), first_run.stderr
+
+
+def test_both_uis_show_the_earlier_run_and_link_to_each_other(terminal, services):
+    assert services.prefect in services.process.log.read_text() and services.mlflow in services.process.log.read_text()
+    for address in (services.prefect, services.mlflow):
+        assert "<html" in httpx.get(address, follow_redirects=True, trust_env=False).text
+    tracked = services.tracked()
+    for artifact in Workdir(terminal.folder / "runs/first").artifacts():
+        run, flow_run = tracked[artifact.manifest().info["mlflow_run"]], services.runs(artifact.stage)[0]
+        assert (run["status"], flow_run["state_type"]) == ("FINISHED", "COMPLETED")
+        assert f"/runs/flow-run/{flow_run['id']})" in run["tags"]["mlflow.note.content"]
+        assert sum("running in" in line for line in services.logs(flow_run["id"])) == 1
+
+
+def test_a_deployment_fails_with_its_cause_and_a_rerun_goes_on(terminal, services, tmp_path):
+    (terminal.folder / "mine.yaml").write_text("preset: smoke\ngenerate: {count: 32}")
+    command = [
+        "prefect",
+        "deployment",
+        "run",
+        "generate/xyzflow",
+        "-p",
+        "config=mine.yaml",
+        "-p",
+        "workdir=runs/second",
+    ]
+
+    def ending(*more, **environment):
+        submitted = terminal.run(*command, *more, cwd=tmp_path, **environment)
+        assert submitted.returncode == 0, submitted.stdout + submitted.stderr
+        run = re.search(r"UUID: (\S+)", submitted.stdout)[1]
+        return services.ending(run), services.logs(run)
+
+    state, lines = ending(PREFECT_API_URL=services.api)
+    assert state["type"] == "FAILED" and "generate needs the stage prepare" in state["message"]
+    assert not any("Traceback" in line for line in lines)
+
+    state, _ = ending("-p", "with_inputs=true")  # from a terminal that knows of no server
+    assert state["type"] == "COMPLETED", state
+    (artifact,) = Workdir(terminal.folder / "runs/second").artifacts("generate")
+    assert artifact.status().done == 32
+    assert services.tracked()[artifact.manifest().info["mlflow_run"]]["status"] == "FINISHED"
+
+
+def test_prefect_yaml_holds_the_deployments_that_up_registers(terminal, services):
+    def deployments():
+        fields = ["name", "work_pool_name", "job_variables", "pull_steps", "parameter_openapi_schema"]
+        found = services.post("deployments/filter")
+        return found, {it["entrypoint"]: {field: it[field] for field in fields} for it in found}
+
+    found, registered = deployments()
+    for deployment in found:
+        httpx.delete(f"{services.api}/deployments/{deployment['id']}", trust_env=False).raise_for_status()
+    root = Path(__file__).parents[2]
+    deployed = terminal.run("prefect", "--no-prompt", "deploy", "--all", cwd=root, PREFECT_API_URL=services.api)
+    assert deployed.returncode == 0, deployed.stdout
+    assert deployments()[1] == registered and len(registered) == 8
+
+
+def test_a_failing_stage_reaches_the_terminal_as_a_message(terminal, services):
+    (shard,) = Path(terminal.statuses("runs/first", "teacher")[0].path).glob("*.safetensors")
+    shard.write_bytes(shard.read_bytes()[:-1])
+    failed = terminal.run("xyzflow", "run", "smoke", "--workdir", "runs/first", PREFECT_API_URL=services.api)
+    assert failed.returncode == 1 and "Traceback" not in failed.stderr
+    assert failed.stderr.count(str(shard)) == 1 and failed.stderr.splitlines()[-1].startswith("Error: ")
+    for flow in ("pipeline", "teacher"):
+        state = services.runs(flow)[-1]["state"]
+        assert state["type"] == "FAILED" and str(shard) in state["message"]
+
+
+def test_services_are_closed_to_other_machines_and_web_pages(terminal, services):
+    sockets = [it for member in terminal.family(services.process) for it in member.net_connections()]
+    assert {it.laddr.ip for it in sockets if it.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    for origin, allowed in ((services.prefect, True), ("https://example.org", False)):
+        headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+        assert httpx.options(f"{services.api}/deployments/", headers=headers, trust_env=False).is_success == allowed
+
+
+def test_ctrl_c_stops_everything(terminal, services):
+    family = terminal.family(services.process)
+    assert len(family) >= 4
+    services.process.send_signal(signal.SIGINT)
+    assert services.process.wait(60) == 0
+    assert terminal.survivors(family) == [] and "Traceback" not in services.process.log.read_text()
+
+
+def test_a_taken_port_is_named_before_anything_starts(terminal, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = other.getsockname()[1]
+        with pytest.raises(PipelineError, match=f"Port {port} is taken.*--mlflow-port"):
+            up(str(tmp_path / "work"), terminal.free_ports(1)[0], port)
+    assert not (tmp_path / "work").exists()
+
+
+def test_an_unreachable_prefect_server_is_named_without_its_password(terminal):
+    address = f"127.0.0.1:{terminal.free_ports(1)[0]}/api"
+    command = ["xyzflow", "run", "smoke", "--workdir", "runs/none"]
+    failed = terminal.run(*command, PREFECT_API_URL=f"http://ada:hunter2@{address}")
+    assert failed.returncode == 1 and failed.stderr.startswith(f"Error: PREFECT_API_URL is http://{address}")
+    assert "hunter2" not in failed.stderr and not (terminal.folder / "runs/none").exists()

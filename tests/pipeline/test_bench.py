@@ -1,0 +1,135 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from xyzflow.cli import bench as cli
+from xyzflow.models.cache import DifferentiableCache
+from xyzflow.models.grid import Grid
+from xyzflow.models.plan import plan
+from xyzflow.models.sampling import rollout
+from xyzflow.models.transformer import SIZES, Size
+from xyzflow.pipeline.bench import command, flops, stages
+from xyzflow.pipeline.bench.meters import peak_memory, time_calls
+from xyzflow.pipeline.bench.run import MEASURES, benchmark
+from xyzflow.pipeline.bench.workload import Workload
+from xyzflow.pipeline.errors import PipelineError
+
+CPU = torch.device("cpu")
+TINY = Workload("tiny", Size(32, 2, 2), CPU, torch.float32, 0, Grid(4, 4, 2), 3, (2, 2, 1, 1), 4, 2.3, (32, 32), Size(16, 1, 2))  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def no_large_product(monkeypatch):
+    monkeypatch.setattr("xyzflow.pipeline.bench.run.product_rate", lambda *_: 1e11)
+
+
+def test_every_measure_runs_and_the_figures_agree():
+    *_, report = benchmark([TINY], batches="2")
+    record = json.loads(report.json())
+    rows = {row["measure"]: row for row in record["rows"]}
+    assert list(rows) == list(MEASURES) == cli.MEASURES.split(",")
+    for row in rows.values():
+        assert row["share_of_limit"] == pytest.approx(row["flops"] * row["per_second"] / 1e11)
+        assert row["peak_bytes"] > 0
+    assert rows["student"]["memory_ratio"] >= 1
+    assert 0 < rows["regression"]["waiting"] < 1
+    assert rows["dit-25"]["flops"] == 25 * rows["dit-1"]["flops"]
+    assert record["speedups"]["tiny against teacher"] == rows["teacher"]["seconds"] / rows["student"]["seconds"]
+    assert len([line for line in report.table().splitlines() if line.startswith("|")]) == 2 + len(MEASURES)
+
+
+@pytest.mark.parametrize("who", ["student", "teacher"])
+def test_sampling_flops_are_those_that_torch_counts(who):
+    model = TINY.student(torch.float32) if who == "student" else TINY.teacher()
+    noise, guidance = torch.randn(1, 4, 4, 4), None if who == "student" else [2.3] * 4
+    calls, labels = plan(model.schedule, model.context), torch.tensor([0])
+    with sdpa_kernel(SDPBackend.MATH):  # the counter does not know the CPU's fused attention
+        counted = flops.counted(lambda: rollout(model.network, calls, DifferentiableCache(), noise, labels, guidance))
+    shared = flops.counted(lambda: model.network.time_embedding(torch.zeros(len(model.context.blocks(model.schedule)))))
+    assert getattr(flops, who)(TINY) == counted - shared
+
+
+@pytest.mark.parametrize("who", ["regression", "adversarial"])
+def test_training_flops_are_no_more_than_the_step_does(who, monkeypatch):
+    work, counts = replace(TINY, size=Size(64, 2, 2), grid=Grid(4, 8, 4)), []
+
+    def one_step(_, objective, workdir):
+        with sdpa_kernel(SDPBackend.MATH):
+            counts.append(flops.counted(lambda: objective.step(0, objective.batch(0))))
+        raise InterruptedError
+
+    monkeypatch.setattr(stages, "_train", one_step)
+    with pytest.raises(InterruptedError):
+        getattr(stages, who)(work, 2)
+    assert 0.85 * counts[0] < 2 * getattr(flops, who)(work) <= counts[0]  # the rest is masked-out attention
+
+
+def test_the_guided_teacher_does_22_times_the_students_work():
+    base = Workload("B", SIZES["B"], CPU, torch.float32)
+    assert (round(flops.student(base) / 1e12, 2), round(flops.teacher(base) / 1e12, 1)) == (0.28, 6.2)
+
+
+def test_peak_memory_is_the_most_held_at_once():
+    with peak_memory(CPU) as peak:
+        kept = torch.empty(1000, dtype=torch.uint8)
+        for _ in range(3):
+            torch.empty(50_000, dtype=torch.uint8)
+    assert peak.bytes == 50_000 + len(kept)
+
+
+def test_a_slow_first_call_is_reported_and_left_out(monkeypatch):
+    durations = iter([5.0, 1.0, 3.0, 2.0])
+    monkeypatch.setattr("xyzflow.pipeline.bench.meters.stopwatch", lambda *_: next(durations))
+    reading = time_calls(list, CPU, seconds=6, samples=4, flops=1, weights=0)
+    assert (reading.first_seconds, reading.seconds) == (5.0, 0.5)
+
+
+def options(tmp_path, **changes):
+    given = {"sizes": "B", "measures": "student", "batches": "1", "seconds": 0, "device": "cpu", "precision": "auto"}
+    return given | {"workdir": tmp_path / "bench"} | changes
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"sizes": "XL"}, {"measures": "studnet"}, {"batches": "0"}, {"batches": "8,"}, {"seconds": -1}, {"device": "tpu"}],
+    ids=str,
+)
+def test_a_wrong_option_is_named_before_any_work(tmp_path, change):
+    with pytest.raises(PipelineError, match=f"--{next(iter(change))}"):
+        command.bench(**options(tmp_path, **change))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_the_figures_reach_mlflow(tmp_path, monkeypatch):
+    from mlflow import MlflowClient
+
+    monkeypatch.setattr(command, "workloads", lambda *_: [TINY])
+    command.bench(**options(tmp_path))
+    (row,) = json.loads((tmp_path / "bench" / "bench.json").read_text())["rows"]
+    client = MlflowClient(f"sqlite:///{next(tmp_path.rglob('mlflow.db'))}")
+    (run,) = client.search_runs([client.get_experiment_by_name("xyzflow").experiment_id])
+    assert run.data.metrics["student/tiny/batch 1/seconds"] == row["seconds"]
+
+
+BARE = """
+import runpy, sys
+sys.modules.update(dict.fromkeys("diffusers zarr numcodecs pydantic mlflow prefect typer rich PIL ruamel fsspec".split()))
+from xyzflow.models.transformer import SIZES, Size
+from xyzflow.pipeline.bench import run
+SIZES["B"], run.product_rate = Size(16, 2, 1), lambda *_: 1e11
+runpy.run_module("xyzflow.pipeline.bench", run_name="__main__")
+"""
+
+
+def test_the_core_runs_with_torch_alone(tmp_path):
+    arguments = ["--measures", "student,images,loss,regression", "--batches", "1", "--seconds", "0", "--device", "cpu"]
+    subprocess.run([sys.executable, "-c", BARE, *arguments, "--workdir", tmp_path], check=True)
+    record = json.loads((tmp_path / "bench.json").read_text())
+    assert [row["measure"] for row in record["rows"]] == ["student", "loss"]
+    assert list(record["skipped"]) == ["images", "regression"]
