@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .component import CONFIG, WEIGHTS, Component, settings
 from .errors import ModelError
+from .hardware import can_fuse
 from .repository import Repository, Source, open_repository
 from .weights import read_weights
 
@@ -44,6 +45,7 @@ class Autoencoder:
         # `save` writes these, so a run in bfloat16 costs the saved model no precision.
         self._config = settings(dict(module.config))
         self._weights: Mapping[str, Tensor] = module.state_dict()
+        self._shift, self._scale = self._normalisation()
 
     @classmethod
     def load(cls, source: Source) -> Self:
@@ -71,6 +73,8 @@ class Autoencoder:
         if dtype == torch.float16 and self.module.config.get("force_upcast"):
             dtype = torch.float32  # its activations overflow float16
         torch.nn.Module.to(self.module, device=device, dtype=dtype)
+        torch.nn.Module.to(self.module, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._shift, self._scale = self._normalisation()
         return self
 
     def latent_shape(self, image_size: int) -> tuple[int, int, int]:
@@ -88,14 +92,20 @@ class Autoencoder:
             code = self.module.encode(batch, return_dict=False)[0]
             return code if isinstance(code, Tensor) else code.mode()
 
-        shift, scale = self._normalisation()
-        return (self._in_batches(run, pixels, pixels.shape[-2:].numel()) - shift) * scale
+        return (self._in_batches(run, pixels, pixels.shape[-2:].numel()) - self._shift) * self._scale
 
     def decode(self, latents: Tensor) -> Tensor:
-        shift, scale = self._normalisation()
-        unscaled = latents.to(self.module.device) / scale + shift
-        pixels = latents.shape[-2:].numel() * self.downscale**2
-        return self._in_batches(lambda batch: self.module.decode(batch).sample, unscaled, pixels)
+        unscaled = latents.to(self.module.device) / self._scale + self._shift
+        return self._in_batches(self._decode, unscaled, latents.shape[-2:].numel() * self.downscale**2)
+
+    def _decode(self, latents: Tensor) -> Tensor:
+        if can_fuse(latents.device) and not latents.requires_grad:
+            from .cuda import decoder
+
+            if decoder.fits(self.module):
+                with torch.cuda.device(latents.device):
+                    return decoder.decode(self.module, latents)
+        return self.module.decode(latents).sample
 
     def _in_batches(self, run: Callable[[Tensor], Tensor], inputs: Tensor, pixels: int) -> Tensor:
         device, dtype = self.module.device, self.module.dtype
@@ -104,7 +114,7 @@ class Autoencoder:
         return torch.cat(outputs).contiguous()
 
     def _normalisation(self) -> tuple[Tensor, Tensor]:
-        """Shift and scale, by channel."""
+        """Shift and scale, by channel. They are kept on the device: a copy would make the decoder wait for the sampler."""
         config = self.module.config
         shift = torch.tensor(config.get("latents_mean") or config.get("shift_factor") or 0.0)
         scale = (config.get("scaling_factor") or 1.0) / torch.tensor(config.get("latents_std") or 1.0)

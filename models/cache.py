@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
+from .attention import attention
 from .hardware import compute_dtype
 from .plan import Call, Plan
 from .transformer import Transformer
@@ -28,7 +28,7 @@ class Cache(ABC):
         for slot, k, v in zip(call.slots, keys.chunk(count, 2), values.chunk(count, 2), strict=True):
             self.write(layer, slot, k, v)
         asking = list(zip(queries.chunk(count, 2), call.seen, strict=True))[-1 if layer == self.last_layer else 0 :]
-        return _join([scaled_dot_product_attention(q, *self.read(layer, runs)) for q, runs in asking])
+        return _join([attention(q, *self.read(layer, runs)) for q, runs in asking])
 
 
 class Visit(NamedTuple):
@@ -46,20 +46,21 @@ class KVCache(Cache):
 
     def __init__(self, network: Transformer, plan: Plan, rows: int) -> None:
         size, self.tokens = network.size, network.grid.patch_tokens
-        shape = (size.depth, rows, size.heads, plan.slots * self.tokens, size.width // size.heads)
-        self.keys = torch.empty(shape, device=network.device, dtype=compute_dtype(network.output.weight))
-        self.values = torch.empty_like(self.keys)
+        shape = (rows, size.heads, plan.slots * self.tokens, size.width // size.heads)
+        dtype = compute_dtype(network.output.weight)
+        self.keys = [torch.empty(shape, device=network.device, dtype=dtype) for _ in range(size.depth)]
+        self.values = [torch.empty_like(keys) for keys in self.keys]
         self.last_layer = size.depth - 1
 
     def write(self, layer: int, slot: int, keys: Tensor, values: Tensor) -> None:
         span = slice(slot * self.tokens, (slot + 1) * self.tokens)
-        self.keys[layer, :, :, span] = keys
-        self.values[layer, :, :, span] = values
+        self.keys[layer][:, :, span] = keys
+        self.values[layer][:, :, span] = values
 
     def read(self, layer: int, runs: tuple[range, ...]) -> tuple[Tensor, Tensor]:
         # With both history switches alike there is one run, and so no copy.
         spans = [slice(run.start * self.tokens, run.stop * self.tokens) for run in runs]
-        return _join([self.keys[layer, :, :, s] for s in spans]), _join([self.values[layer, :, :, s] for s in spans])
+        return _join([self.keys[layer][:, :, s] for s in spans]), _join([self.values[layer][:, :, s] for s in spans])
 
 
 class DifferentiableCache(Cache):

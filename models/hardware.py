@@ -29,6 +29,10 @@ def compute_dtype(weight: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if cast else weight.dtype
 
 
+def has_float8(device: torch.device) -> bool:
+    return can_fuse(device) and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 @cache
 def can_fuse(device: torch.device) -> bool:
     """Whether Triton's kernels run here. They need an NVIDIA GPU from Ampere on, and a C compiler."""

@@ -2,9 +2,10 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, linear, pad, rms_norm, silu
+from torch.nn.functional import pad, rms_norm, silu
 
 from .grid import Grid
+from .products import affine, gated
 
 EPS = 1e-6
 TIME_FREQUENCIES = 128
@@ -43,7 +44,8 @@ def rotary_table(grid: Grid, head_width: int) -> Tensor:
 
 def rotate(x: Tensor, rotary: Tensor) -> Tensor:
     """Turn adjacent pairs of channels. `x` is (batch, block, token, head, channel)."""
-    cosines, sines = rotary.to(x.dtype).split(1, dim=-2)
+    # Written out for every head, so that a CPU runs over whole rows.
+    cosines, sines = (table.expand(x.shape[1:]).contiguous() for table in rotary.to(x.dtype).split(1, dim=-2))
     even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
     return torch.addcmul(x * cosines, torch.stack([odd, even], dim=-1).flatten(-2), sines)
 
@@ -71,17 +73,17 @@ class Layer(nn.Module):
     def before_attention(self, x: Tensor, modulation: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each (batch, head, block · token, channel)."""
         _, _, scale, _, shift, _ = modulation.chunk(6, dim=-1)
-        qkv = self.qkv(modulate(x, scale, shift)).unflatten(-1, (3 * self.heads, -1))
+        qkv = affine(modulate(x, scale, shift), self.qkv.weight, self.qkv.bias).unflatten(-1, (3 * self.heads, -1))
         qk, v = qkv.split([2 * self.heads, self.heads], dim=-2)
         q, k = rotate(qk, rotary).flatten(1, 2).transpose(1, 2).chunk(2, dim=1)
         return q, k, v.flatten(1, 2).transpose(1, 2)
 
     def after_attention(self, x: Tensor, modulation: Tensor, attended: Tensor) -> Tensor:
         attention_gate, mlp_gate, _, scale, _, shift = modulation.chunk(6, dim=-1)
-        x = torch.addcmul(x, attention_gate, self.attention_out(attended.transpose(1, 2).reshape(x.shape)))
+        attended = attended.transpose(1, 2).reshape(x.shape)
+        x = torch.addcmul(x, attention_gate, affine(attended, self.attention_out.weight, self.attention_out.bias))
         mlp_in, mlp_out = self.aligned_mlp() if torch.compiler.is_compiling() else self.mlp()
-        gate, value = linear(modulate(x, scale, shift), *mlp_in).chunk(2, dim=-1)
-        return torch.addcmul(x, mlp_gate, linear(gelu(gate) * value, *mlp_out))
+        return torch.addcmul(x, mlp_gate, affine(gated(modulate(x, scale, shift), *mlp_in), *mlp_out))
 
     def mlp(self) -> tuple[Affine, Affine]:
         return (self.mlp_in.weight, self.mlp_in.bias), (self.mlp_out.weight, self.mlp_out.bias)

@@ -6,7 +6,7 @@ from torch.nn.functional import mse_loss, relu
 
 from .context import Context
 from .masked import masked_pass, patch_causal_pass
-from .sampling import Trajectory, gather
+from .sampling import Trajectory, gather, result
 from .schedule import Schedule
 from .transformer import Transformer
 
@@ -26,6 +26,23 @@ def regression_loss(
     network: Transformer, trajectory: Trajectory, labels: Tensor, schedule: Schedule, context: Context
 ) -> Tensor:
     """Eq. 8 on every step of a teacher's trajectory, in one masked pass."""
+    return next_shortcut_loss(*_steps(network, trajectory, labels, schedule, context))
+
+
+def retraced(network: Transformer, trajectory: Trajectory, labels: Tensor, schedule: Schedule, context: Context) -> Tensor:
+    """The result of the network's own `trajectory`, with a gradient through every step's velocity.
+
+    The states that the network reads count as constants, so one masked pass serves for the whole rollout.
+    """
+    velocity, _, _, dt = _steps(network, trajectory, labels, schedule, context)
+    moved = torch.stack([steps.sum(1) for steps in (dt * velocity).split(schedule.steps, dim=1)], dim=1)
+    return result(trajectory) + (moved - moved.detach())
+
+
+def _steps(
+    network: Transformer, trajectory: Trajectory, labels: Tensor, schedule: Schedule, context: Context
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For every step: the network's velocity, the state, the next state, and the change in time."""
     blocks = context.blocks(schedule)
     moving = [index for index, block in enumerate(blocks) if block.moves]
     following = [block._replace(step=block.step + 1) for block in blocks if block.moves]
@@ -34,7 +51,7 @@ def regression_loss(
 
     states = gather(trajectory, blocks)
     velocity = masked_pass(network, states, labels, times, blocks, context)
-    return next_shortcut_loss(velocity[:, moving], states[:, moving], gather(trajectory, following), dt[:, None, None])
+    return velocity[:, moving], states[:, moving], gather(trajectory, following), dt[:, None, None]
 
 
 def discriminator_hinge_loss(real_logits: Tensor, fake_logits: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ from functools import cached_property, lru_cache
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
-from torch.nn.functional import scaled_dot_product_attention
 
+from .attention import attention
 from .compiled import compiled
 from .context import Block, Context
 from .transformer import Transformer
@@ -48,9 +48,9 @@ class _Mask:
     def banded(self, _: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Each band of queries meets the keys up to the last that it sees."""
         if len(self._bands) == 1:
-            return scaled_dot_product_attention(queries, keys, values, self._bands[0])
+            return attention(queries, keys, values, self._bands[0])
         results = [
-            scaled_dot_product_attention(q, keys[:, :, : band.shape[1]], values[:, :, : band.shape[1]], band)
+            attention(q, keys[:, :, : band.shape[1]], values[:, :, : band.shape[1]], band)
             for q, band in zip(queries.split([len(band) for band in self._bands], 2), self._bands, strict=True)
         ]
         return torch.cat([result.transpose(1, 2) for result in results], dim=1).transpose(1, 2)
@@ -63,7 +63,8 @@ class _Mask:
         with torch.inference_mode(False):  # they are kept, and may be used for training later
             bands = self.sees.tensor_split(max(1, min(len(self.sees), len(self.sees) * self.tokens // BAND_TOKENS)))
             seen = [band[:, : int(band.any(0).nonzero().max()) + 1].to(self.device) for band in bands]
-            return [band.repeat_interleave(self.tokens, 0).repeat_interleave(self.tokens, 1) for band in seen]
+            biases = [torch.where(band, 0.0, -torch.inf).bfloat16() for band in seen]
+            return [bias.repeat_interleave(self.tokens, 0).repeat_interleave(self.tokens, 1) for bias in biases]
 
     @cached_property
     def _tiles(self) -> BlockMask:

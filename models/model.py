@@ -14,6 +14,7 @@ from .autoencoder import Autoencoder
 from .context import Context
 from .errors import ModelError
 from .grid import Grid
+from .hardware import has_float8
 from .labels import Labels, label_indices
 from .model_folder import Description, read_model, write_model
 from .noise import starting_noise
@@ -59,6 +60,13 @@ class Model:
         write_model(folder, self.network, description, self.autoencoder)
 
     def to(self, device: str | torch.device, dtype: torch.dtype | None = None) -> Self:
+        """With `torch.float8_e4m3fn` the large products are in float8, and all else in bfloat16."""
+        float8 = dtype == torch.float8_e4m3fn or (dtype is None and self.network.float8)
+        if float8 and not has_float8(torch.device(device)):
+            raise ModelError("float8 needs an NVIDIA GPU from Ada or Hopper on, with Triton. Use torch.bfloat16.")
+        if float8 and self.network.size.width % 16:
+            raise ModelError("float8 needs a network whose width divides by 16. Use torch.bfloat16.")
+        self.network.float8, dtype = float8, torch.bfloat16 if float8 else dtype
         release(self.network)
         self.network.to(device=device, dtype=dtype)
         if self.autoencoder is not None:

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from .allocator import keep_freed_memory
 from .cache import KVCache
 from .cuda.replay import Replay
 from .hardware import can_fuse, compute_dtype
@@ -18,7 +19,6 @@ REPLAY_WORK = 4096 * 768**2
 """Tokens × width² of a call, up to which launching its kernels takes as long as running them: Base at batch 64."""
 REPLAY_LAYERS = 16_384
 """A longer rollout would take too long to capture."""
-FLOAT8 = False
 
 _replays: WeakKeyDictionary[Transformer, Replay] = WeakKeyDictionary()
 
@@ -29,6 +29,7 @@ def draw(
 ) -> Trajectory:
     rows, dtype = len(labels) * (1 if guidance is None else 2), compute_dtype(network.output.weight)
     if not noise.is_cuda:
+        keep_freed_memory()
         return rollout(network, plan, KVCache(network, plan, rows), noise, labels, guidance)
 
     def states(noise: Tensor, labels: Tensor) -> Tensor:
@@ -36,7 +37,7 @@ def draw(
         if dtype.itemsize == 2 and can_fuse(network.device):
             from .cuda.network import FusedNetwork
 
-            runner = FusedNetwork(network, dtype, FLOAT8)
+            runner = FusedNetwork(network, dtype)
         return torch.stack([*chain(*rollout(runner, plan, KVCache(network, plan, rows), noise, labels, guidance))])
 
     work = rows * network.grid.patch_tokens * network.size.width**2
@@ -46,7 +47,7 @@ def draw(
         else:
             # A graph reads the weights where they lie: it follows changes in place, and must be dropped if they move.
             places = tuple(tensor.data_ptr() for tensor in chain(network.parameters(), network.buffers()))
-            key = plan, guidance, noise.shape, noise.dtype, network.dtype, dtype, places, FLOAT8
+            key = plan, guidance, noise.shape, noise.dtype, network.dtype, dtype, network.float8, places
             drawn = _replays.setdefault(network, Replay())(key, states, noise, labels)
     remaining = iter(drawn)
     return [list(islice(remaining, steps + 1)) for steps in plan.schedule.steps]

@@ -51,6 +51,7 @@ class Transformer(nn.Module):
         self.size, self.grid, self.classes = size, grid, classes
         self.recompute = False  # activation checkpointing, for the masked pass
         self.may_compile = False  # for training on a GPU
+        self.float8 = False  # for sampling on a GPU
         width = size.width
         self.class_embedding = nn.Embedding(classes + 1, width)
         self.time_embedding = TimeEmbedding(width)

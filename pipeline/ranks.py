@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from ..models.allocator import keep_freed_memory
 from ..models.hardware import best_device, best_dtype
 from .config.method import Compute
 from .errors import PipelineError
@@ -24,6 +25,8 @@ class Ranks:
         if compute.device == "cuda" and not torch.cuda.is_available():
             raise PipelineError("compute.device is cuda, but torch finds no GPU. Install a CUDA build, or use auto.")
         on_cpu = compute.device == "cpu" or best_device().type == "cpu"
+        if on_cpu:
+            keep_freed_memory()
         several = int(os.environ.get("WORLD_SIZE", 1)) > 1
         state = PartialState(cpu=on_cpu, **({"timeout": PATIENCE} if several else {}))
         self.index: int = state.process_index

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
 from rich.filesize import decimal
 
 from ..storage.artifacts import Artifact
@@ -24,6 +25,11 @@ log = logging.getLogger(__name__)
 
 STAGES: dict[str, type[Stage]] = {
     stage.name: stage for stage in (Prepare, Teacher, Generate, Distill, Adversarial, Evaluate)
+}
+SMALLER = {
+    "prepare": "Free the GPU",
+    "generate": "Lower generate.batch_size",
+    "evaluate": "Lower evaluate.batch_size",
 }
 
 
@@ -146,7 +152,11 @@ def _run(standing: Standing, ranks: Ranks, flow_run: FlowRun | None, shards: ran
             stack.enter_context(artifact.working(stage.total(), shared=stage.shared))
             tracker = stack.enter_context(track(stage.job, artifact, standing.inputs, flow_run))
         ranks.wait()
-        stage.run(Work(artifact, standing.inputs, ranks, tracker, shards))
+        try:
+            stage.run(Work(artifact, standing.inputs, ranks, tracker, shards))
+        except torch.OutOfMemoryError:
+            remedy = SMALLER.get(stage.name, "Lower compute.micro_batch, or set compute.recompute=true")
+            raise PipelineError(f"{stage.name} ran out of GPU memory. {remedy}, and run it again to go on.") from None
     ranks.wait()
 
 

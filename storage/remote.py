@@ -61,7 +61,7 @@ class Remote:
         try:
             return fsspec.url_to_fs(url, use_listings_cache=False)  # other workers change what a listing holds
         except ImportError as error:
-            advice = "Install it with: pip install 'xyzflow[s3]'" if self.protocol == "s3" else _describe(error)
+            advice = "Install it with: pip install s3fs" if self.protocol == "s3" else _describe(error)
             raise StorageError(f"{url} needs a driver that is not installed. {advice}") from None
         except ValueError as error:
             raise StorageError(f"Cannot open {url}: {_describe(error)}. Give a folder or an fsspec URL.") from None

@@ -11,12 +11,16 @@ from torch import Tensor
 from ..layers import EPS
 
 TILES = {"few": (16, 128, 4, 3), "many": (64, 64, 4, 2)}
-FEW = 66
+"""Queries and keys in a tile, warps and stages, by the number of (image, head) pairs."""
+FEW = 66  # pairs that leave half of an H100's multiprocessors idle
+
+Scaled = tuple[Tensor, Tensor | None]
+"""Rows, and in float8 the scale of each."""
 
 
 def add_and_modulate(
     x: Tensor, branch: Tensor | None, gate: Tensor | None, scale: Tensor, shift: Tensor, dtype: torch.dtype
-):
+) -> Scaled:
     """Add `gate` · `branch` to `x` in place, and return it normed and modulated, as (batch · block · token, width).
 
     `gate`, `scale` and `shift` are chunks of modulations, and have the same strides.
@@ -29,17 +33,17 @@ def add_and_modulate(
         x, branch, gate, scale, shift, out, scales, scale.stride(0), scale.stride(1), blocks, tokens, width, padded, EPS,
         num_warps=max(1, min(8, padded // 256)),
     )  # fmt: skip
-    return out if scales is None else (out, scales)
+    return out, scales
 
 
-def gated(x: Tensor, dtype: torch.dtype):
+def gated(x: Tensor, dtype: torch.dtype) -> Scaled:
     """GELU of the first half of each row, times the second half."""
     rows, hidden = len(x), x.shape[1] // 2
     out = x.new_empty(rows, hidden, dtype=dtype)
     scales = x.new_empty(rows, 1, dtype=torch.float32) if dtype.itemsize == 1 else None
     tile = 1024 if scales is None else triton.next_power_of_2(hidden)
     _gated[(rows, triton.cdiv(hidden, tile))](x, out, scales, hidden, tile)
-    return out if scales is None else (out, scales)
+    return out, scales
 
 
 def attend(

@@ -12,30 +12,37 @@ from ..transformer import Transformer
 from .layer_kernels import add_and_modulate, attend, gated
 
 
+class _Linear:
+    """In float8, every row of the weight and of the input has a scale of its own."""
+
+    def __init__(self, weight: Tensor, bias: Tensor, dtype: torch.dtype, float8: bool = False) -> None:
+        self.bias = bias.to(dtype)
+        if float8:
+            scales = weight.abs().amax(1, keepdim=True).float().clamp_min(1e-12) / torch.finfo(torch.float8_e4m3fn).max
+            self.weight, self.scales = (weight / scales).to(torch.float8_e4m3fn), scales
+        else:
+            self.weight = weight.to(dtype)
+
+    def __call__(self, x: Tensor, scales: Tensor | None = None) -> Tensor:
+        if scales is None:
+            return linear(x, self.weight, self.bias)
+        return torch._scaled_mm(
+            x, self.weight.T, scales, self.scales.T, self.bias, out_dtype=self.bias.dtype, use_fast_accum=True
+        )
+
+
 class _Matrices:
     def __init__(self, layer: Layer, dtype: torch.dtype, float8: bool) -> None:
-        def cast(weight: Tensor, bias: Tensor, float8: bool):
-            if not float8:
-                return weight.to(dtype), bias.to(dtype)
-            scale = weight.abs().amax(1, keepdim=True).float().clamp_min(1e-12) / 448
-            return ((weight / scale).to(torch.float8_e4m3fn), scale), bias.to(dtype)
-
-        self.qkv = cast(layer.qkv.weight, layer.qkv.bias, float8)
-        self.attention_out = cast(layer.attention_out.weight, layer.attention_out.bias, False)
-        self.mlp_in, self.mlp_out = (cast(*pair, float8) for pair in layer.aligned_mlp())
-
-
-def _product(x, weight, bias):
-    if isinstance(x, Tensor):
-        return linear(x, weight, bias)
-    return torch._scaled_mm(x[0], weight[0].T, x[1], weight[1].T, bias, out_dtype=bias.dtype, use_fast_accum=True)
+        self.qkv = _Linear(layer.qkv.weight, layer.qkv.bias, dtype, float8)
+        self.attention_out = _Linear(layer.attention_out.weight, layer.attention_out.bias, dtype)
+        self.mlp_in, self.mlp_out = (_Linear(*pair, dtype, float8) for pair in layer.aligned_mlp())
 
 
 class FusedNetwork:
     """Stands in for a `Transformer` in one rollout. Casts and padded copies of its weights live only that long."""
 
-    def __init__(self, network: Transformer, dtype: torch.dtype, float8: bool = False) -> None:
-        self.network, self.dtype = network, dtype
+    def __init__(self, network: Transformer, dtype: torch.dtype) -> None:
+        self.network, float8 = network, network.float8
         self.inputs = torch.float8_e4m3fn if float8 else dtype
         self.classes, self.modulations = network.classes, network.modulations
         self.layers = [_Matrices(layer, dtype, float8) for layer in network.layers]  # type: ignore[arg-type]
@@ -48,10 +55,10 @@ class FusedNetwork:
             if index == network.size.depth // 2:
                 x, branch, gate = network.halfway(_added(x, branch, gate), positions), None, None
             attention_gate, mlp_gate, scale, mlp_scale, shift, mlp_shift = modulation.chunk(6, dim=-1)
-            qkv = _product(add_and_modulate(x, branch, gate, scale, shift, self.inputs), *layer.qkv)
-            branch = linear(self._attention(qkv.view(*x.shape[:3], -1), index, visit), *layer.attention_out)
+            qkv = layer.qkv(*add_and_modulate(x, branch, gate, scale, shift, self.inputs))
+            branch = layer.attention_out(self._attention(qkv.view(*x.shape[:3], -1), index, visit))
             normed = add_and_modulate(x, branch, attention_gate, mlp_scale, mlp_shift, self.inputs)
-            branch, gate = _product(gated(_product(normed, *layer.mlp_in), self.inputs), *layer.mlp_out), mlp_gate
+            branch, gate = layer.mlp_out(*gated(layer.mlp_in(*normed), self.inputs)), mlp_gate
         return network.leave(_added(x, branch, gate))
 
     def _attention(self, qkv: Tensor, layer: int, visit: Visit) -> Tensor:

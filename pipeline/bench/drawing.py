@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...models.allocator import keep_freed_memory
 from ...models.losses import regression_loss
 from ...models.model import Model
 from ...models.noise import balanced_labels, starting_noise
@@ -18,6 +19,10 @@ PEER_STEPS, PEER_GUIDANCE = 25, 1.5
 
 def student(work: Workload, batch: int) -> Reading:
     return _latents(work, work.student(work.dtype), batch, batch, flops.student(work))
+
+
+def float8(work: Workload, batch: int) -> Reading:
+    return _latents(work, work.student(work.dtype).to(work.device, torch.float8_e4m3fn), batch, batch, flops.student(work))
 
 
 def teacher(work: Workload, batch: int) -> Reading:
@@ -37,6 +42,7 @@ def loss(work: Workload, batch: int) -> Reading:
     model, labels = work.student(torch.float32), balanced_labels(range(batch), work.classes).to(work.device)
     network, shape = model.network.requires_grad_(), (batch, work.grid.patch_tokens, work.grid.token_channels)
     network.allow_compiling()
+    keep_freed_memory()
     trajectory = [[torch.randn(shape, device=work.device) for _ in times] for times in model.schedule.times]
 
     def call() -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from ...models.errors import ModelError
 from ...models.hardware import best_device, best_dtype
 from ...models.transformer import SIZES
 from ..errors import PipelineError
@@ -33,12 +34,13 @@ class Measure:
 
 MEASURES = {
     "student": Measure("drawing.student", (1, 8), (1, 64, 256)),
+    "float8": Measure("drawing.float8", (), (256,)),
     "images": Measure("drawing.images", (1, 8), (1, 64, 256)),
     "teacher": Measure("drawing.teacher", (1, 4), (1, 128)),
     "dit-1": Measure("drawing.peer_step", (1, 4), (1, 64), sized=False),
     "dit-25": Measure("drawing.peer_walk", (1,), (1, 64), sized=False),
     "generate": Measure("stages.generate", (4,), (128,)),
-    "loss": Measure("drawing.loss", (1,), (32,)),
+    "loss": Measure("drawing.loss", (2,), (32,)),
     "regression": Measure("stages.regression", (1, 8), (1, 128)),
     "adversarial": Measure("stages.adversarial", (1, 2), (1, 48)),
 }
@@ -77,8 +79,11 @@ def benchmark(works: Sequence[Workload], measures: str | None = None, batches: s
                     report.rows.append(Row(name, size, batch, reading))
                 except ModuleNotFoundError as error:
                     report.skipped[name] = f"it needs {error.name}"
+                except ModelError as error:
+                    report.skipped[name] = str(error).partition(". ")[0]
                 except torch.OutOfMemoryError:
                     report.skipped[f"{name}, {size}, batch {batch}"] = "it does not fit in memory"
+                torch.compiler.reset()  # it compiles only so many shapes of one function
                 gc.collect()
                 torch.cuda.empty_cache()
                 yield report

@@ -16,6 +16,7 @@ from ...models.labels import numbered
 from ...models.schedule import teacher_states, uniform_times
 from ...models.teachers.base import Teacher
 from ...models.teachers.patchwise import PatchwiseTeacher
+from ...models.transformer import SIZES
 from ...storage.artifacts import Workdir
 from ...storage.images import ImageLayout, ImageStore
 from ...storage.trajectories import Layout, TrajectoryStore
@@ -52,7 +53,8 @@ def generate(work: Workload, batch: int) -> Reading:
 
 
 def regression(work: Workload, batch: int) -> Reading:
-    with _job(work, distill={"batch_size": batch, "log_every": 1}) as job, peak_memory(work.device) as peak:
+    settings = {"batch_size": batch, "log_every": 1}
+    with _job(work, distill=settings, compute=_held(work, 32)) as job, peak_memory(work.device) as peak:
         config, store = job.config, _trajectories(work, job.workdir)
         objective = Regression(work.student(torch.float32), store, config.distill, config, Ranks(config.compute))
         steps = _train(work, objective, job.workdir)
@@ -62,13 +64,18 @@ def regression(work: Workload, batch: int) -> Reading:
 def adversarial(work: Workload, batch: int) -> Reading:
     group = max(n for n in range(1, 7) if batch % n == 0)
     settings = {"batch_size": batch, "norm_group": group, "log_every": 1, "start_step": 0, "validation_samples": 8}
-    with _job(work, adversarial=settings) as job, peak_memory(work.device) as peak:
+    with _job(work, adversarial=settings, compute=_held(work, 24)) as job, peak_memory(work.device) as peak:
         config, store, data = job.config, _trajectories(work, job.workdir), _real(work, job.workdir)
         teacher = PatchwiseTeacher(work.teacher())
         objective = FineTuning(work.student(torch.float32), teacher, store, data, config, Ranks(config.compute))
         objective.score = None  # or the trainer would begin with a validation
         steps = _train(work, objective, job.workdir)
     return steps.reading(batch, flops.adversarial(work), peak.bytes)
+
+
+def _held(work: Workload, samples: int) -> dict[str, int]:
+    """A GPU holds `samples` of Base at once, and half as many of the larger sizes."""
+    return {"micro_batch": samples // (1 + (work.size.width > SIZES["B"].width))} if work.device.type == "cuda" else {}
 
 
 class _ClockedGenerate(Generate):
@@ -122,11 +129,12 @@ def _train(work: Workload, objective: Objective, workdir: Workdir) -> _Steps:
 def _job(work: Workload, **sections: dict[str, Any]) -> Iterator[Job]:
     with TemporaryDirectory(prefix="xyzflow-bench-") as folder:
         generate = {"count": STORED, "steps": work.teacher_steps, "guidance": work.guidance}
+        compute = {"device": work.device.type, "precision": str(work.dtype).removeprefix("torch.")}
         tree = sections | {
             "teacher": {"source": str(Path(folder, "teacher"))},
             "student": {"schedule": work.schedule, "size": asdict(work.size)},
             "generate": generate | sections.get("generate", {}),
-            "compute": {"device": work.device.type, "precision": str(work.dtype).removeprefix("torch.")},
+            "compute": compute | sections.get("compute", {}),
         }
         yield Job(Config.model_validate(tree), Workdir(Path(folder, "work")), "bench")
 

@@ -35,7 +35,7 @@ class Inception(Extractor):
     WIDTH = 2048
 
     def __init__(self, weights: Path | None) -> None:
-        _require("torch_fidelity", "Inception", "inception")
+        _require("torch_fidelity", "Inception", "torch-fidelity torchvision")
         self.path = weights or _downloaded_inception()
         if not self.path.is_file():
             raise PipelineError(f"{self.path} does not exist. Inception's weights are at {INCEPTION_URL}")
@@ -68,7 +68,7 @@ class Dinov2(Extractor):
     distance = "FD"
 
     def __init__(self, source: str) -> None:
-        _require("transformers", "DINOv2", "dinov2")
+        _require("transformers", "DINOv2", "transformers")
         repository = open_repository(source)
         if not str(repository.json("config.json").get("model_type")).startswith("dinov2"):
             raise PipelineError(f"{source} is no DINOv2 model. Name one, such as {DINOV2}.")
@@ -102,10 +102,10 @@ class Dinov2(Extractor):
         return self.network.to(images.device)(x.permute(0, 3, 1, 2)).pooler_output.clone(), None
 
 
-def _require(module: str, name: str, extra: str) -> None:
+def _require(module: str, name: str, packages: str) -> None:
     if find_spec(module) is None:
         raise PipelineError(
-            f"{name} features need: pip install 'xyzflow[{extra}]'. The features `classifier` need no installation."
+            f"{name} features need: pip install {packages}. The features `classifier` need no installation."
         )
 
 

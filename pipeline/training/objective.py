@@ -18,6 +18,9 @@ from .optimiser import Optimiser, rate_factor
 Batch = dict[str, Tensor]
 Figures = dict[str, Tensor | float]
 
+CPU_ACTIVATIONS = 2**25
+"""Tokens × width × depth that a CPU holds at once, in about 3 GB: two samples of Base. More is slower there."""
+
 
 class Stateful(Protocol):
     def state_dict(self) -> Mapping[str, Tensor]: ...
@@ -33,8 +36,11 @@ class Objective(ABC):
 
     def __init__(self, model: Model, settings: Training, config: Config, ranks: Ranks) -> None:
         model.network.to(ranks.device).recompute = config.compute.recompute
+        if config.compute.compile:
+            model.network.allow_compiling()
         self.model, self.network, self.settings = model, model.network, settings
-        self.seed, self.micro_batch, self.ranks = config.seed, config.compute.micro_batch, ranks
+        self.seed, self.ranks = config.seed, ranks
+        self.micro_batch = config.compute.micro_batch or (_cpu_micro_batch(model) if model.network.device.type == "cpu" else None)
         self.optimiser = Optimiser(self.network, ranks, settings.weight_decay)
 
     @abstractmethod
@@ -89,3 +95,9 @@ class Objective(ABC):
         for start in range(0, count, size):
             part = {name: rows[start : start + size].to(self.ranks.device) for name, rows in batch.items()}
             yield min(size, count - start) / self.settings.batch_size, part
+
+
+def _cpu_micro_batch(model: Model) -> int:
+    blocks = len(model.context.blocks(model.schedule)) if model.is_student else model.grid.patches
+    size = model.network.size
+    return max(1, CPU_ACTIVATIONS // (blocks * model.grid.patch_tokens * size.width * size.depth))

@@ -11,7 +11,7 @@ from xyzflow.models import sampler
 from xyzflow.models.autoencoder import Autoencoder
 from xyzflow.models.context import Context
 from xyzflow.models.grid import Grid
-from xyzflow.models.hardware import can_fuse
+from xyzflow.models.hardware import can_fuse, has_float8
 from xyzflow.models.losses import regression_loss
 from xyzflow.models.model import Model
 from xyzflow.models.schedule import Schedule
@@ -73,6 +73,16 @@ def test_the_fused_network_draws_what_float32_does(build, shape, guidance):
 def test_the_fused_network_follows_every_context(build, context, count):
     model, labels = build(context=context), [1] * count
     assert error(latents(on_gpu(model, torch.float16), labels), latents(model, labels)) < 3e-3
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_float8_draws_nearly_the_same_until_it_is_turned_off(build, shape):
+    if not has_float8(torch.device("cuda")):
+        pytest.skip("this GPU has no float8")
+    model = build(shape)
+    gpu, expected = on_gpu(model, torch.float8_e4m3fn), latents(model)
+    coarse = error(latents(gpu), expected)
+    assert error(latents(gpu.to("cuda", torch.bfloat16)), expected) < coarse < 0.15
 
 
 def test_without_triton_the_plain_path_draws_the_same(build, monkeypatch):
@@ -183,3 +193,15 @@ def test_training_finds_the_float32_gradient(build, monkeypatch, compile, recomp
         loss.backward()
     for ours, expected in zip(gpu.network.parameters(), model.network.parameters(), strict=True):
         assert error(ours.grad, expected.grad) < 5e-2
+
+
+def test_the_stages_run_on_the_gpu_and_train_what_the_cpu_does(tmp_path):
+    from xyzflow.pipeline.job import Job
+    from xyzflow.pipeline.runner import run_stage
+
+    drawn = []
+    for device, precision in ("cuda", "bfloat16"), ("cpu", "float32"):
+        job = Job.open("smoke", str(tmp_path / device), [f"compute.device={device}", f"compute.precision={precision}"])
+        assert "adversarial" in run_stage("evaluate", job, with_inputs=True).summary
+        drawn.append(latents(Model.load(run_stage("distill", job).path)))
+    assert error(*drawn) < 0.05

@@ -38,7 +38,8 @@ def test_cached_sampling_equals_the_masked_pass(random_network, context, case):
     grid, schedule = case
     network, calls = random_network(grid), plan(schedule, context)
     cache = KVCache(network, calls, 2)
-    cache.keys.fill_(math.nan)  # reading a slot before writing it would show
+    for tensor in cache.keys + cache.values:
+        tensor.fill_(math.nan)  # reading a slot before writing it would show
     trajectory = rollout(network, calls, cache, noise_for(grid), LABELS)
 
     blocks = context.blocks(schedule)

@@ -32,7 +32,8 @@ def test_every_measure_runs_and_the_figures_agree():
     *_, report = benchmark([TINY], batches="2")
     record = json.loads(report.json())
     rows = {row["measure"]: row for row in record["rows"]}
-    assert list(rows) == list(MEASURES) == cli.MEASURES.split(",")
+    assert list(MEASURES) == cli.MEASURES.split(",")
+    assert set(MEASURES) - set(rows) == set(record["skipped"]) == {"float8"}
     for row in rows.values():
         assert row["share_of_limit"] == pytest.approx(row["flops"] * row["per_second"] / 1e11)
         assert row["peak_bytes"] > 0
@@ -40,7 +41,7 @@ def test_every_measure_runs_and_the_figures_agree():
     assert 0 < rows["regression"]["waiting"] < 1
     assert rows["dit-25"]["flops"] == 25 * rows["dit-1"]["flops"]
     assert record["speedups"]["tiny against teacher"] == rows["teacher"]["seconds"] / rows["student"]["seconds"]
-    assert len([line for line in report.table().splitlines() if line.startswith("|")]) == 2 + len(MEASURES)
+    assert len([line for line in report.table().splitlines() if line.startswith("|")]) == 2 + len(rows)
 
 
 @pytest.mark.parametrize("who", ["student", "teacher"])
