@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from prefect.exceptions import FailedRun
 from prefect.logging.handlers import APILogHandler
 
 _OURS = logging.getLogger("xyzflow")
@@ -31,6 +32,17 @@ def to_flow_run() -> Iterator[None]:
     finally:
         _OURS.removeHandler(handler)
         _OURS.setLevel(level)
+
+
+def without_failure_tracebacks() -> None:
+    """Under a worker, Prefect's engine logs a traceback of its own after every Failed state. The message is enough."""
+    logging.getLogger("prefect.flow_runs").addFilter(_plain_failure)
+
+
+def _plain_failure(record: logging.LogRecord) -> bool:
+    if record.exc_info and isinstance(error := record.exc_info[1], FailedRun):
+        record.msg, record.args, record.exc_info = str(error), (), None
+    return True
 
 
 def relay(level: int, message: str) -> None:

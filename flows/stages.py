@@ -8,7 +8,7 @@ from typing import Any
 
 from prefect import Flow, State, flow, runtime
 from prefect.context import FlowRunContext
-from prefect.exceptions import TerminationSignal
+from prefect.exceptions import FailedRun, TerminationSignal
 from prefect.states import Completed, Failed
 from prefect.utilities.urls import url_for
 
@@ -21,7 +21,7 @@ from ..pipeline.tracking.redaction import redacted
 from . import LAUNCHER
 from .fan_out import spread
 from .launch import has_work, launch, uses_gpus
-from .logs import relay, to_flow_run
+from .logs import relay, to_flow_run, without_failure_tracebacks
 from .tether import follow
 
 _follow_worker = cache(lambda: follow(LAUNCHER))
@@ -31,6 +31,7 @@ def concluded(work: Callable[[], Any], describe: Callable[[Any], str]) -> State[
     """A flow's body. A user's error becomes a Failed state that holds its message, and no traceback."""
     if runtime.deployment.id:
         _follow_worker()
+        without_failure_tracebacks()
     with to_flow_run():
         try:
             result = work()
@@ -46,9 +47,10 @@ def concluded(work: Callable[[], Any], describe: Callable[[Any], str]) -> State[
 
 def result_of(run: Flow[..., Any], *arguments: Any) -> Any:
     state = run(*arguments, return_state=True)
-    if state.is_failed() and state.data is None:
-        raise PipelineError(state.message)
-    return state.result()
+    try:
+        return state.result()
+    except FailedRun:  # a state from `concluded`; any other failure raises its own exception
+        raise PipelineError(state.message) from None
 
 
 def opened(config: str, workdir: str, overrides: Sequence[str], name: str) -> Job:

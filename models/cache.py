@@ -1,6 +1,5 @@
 """Keys and values of the blocks drawn so far. Tensors here are (batch, head, token, channel)."""
 
-from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import torch
@@ -12,36 +11,7 @@ from .plan import Call, Plan
 from .transformer import Transformer
 
 
-class Cache(ABC):
-    last_layer: int | None = None
-    """Where blocks that only ride along need nothing but their keys and values stored."""
-
-    @abstractmethod
-    def write(self, layer: int, slot: int, keys: Tensor, values: Tensor) -> None: ...
-
-    @abstractmethod
-    def read(self, layer: int, runs: tuple[range, ...]) -> tuple[Tensor, Tensor]: ...
-
-    def attend(self, call: Call, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Each block attends to exactly the slots that it sees, so no mask is needed."""
-        count = len(call.blocks)
-        for slot, k, v in zip(call.slots, keys.chunk(count, 2), values.chunk(count, 2), strict=True):
-            self.write(layer, slot, k, v)
-        asking = list(zip(queries.chunk(count, 2), call.seen, strict=True))[-1 if layer == self.last_layer else 0 :]
-        return _join([attention(q, *self.read(layer, runs)) for q, runs in asking])
-
-
-class Visit(NamedTuple):
-    """One call's `Attend`."""
-
-    cache: Cache
-    call: Call
-
-    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        return self.cache.attend(self.call, layer, queries, keys, values)
-
-
-class KVCache(Cache):
+class KVCache:
     """Allocated once, and good for any number of batches of `rows` (twice the images, under guidance)."""
 
     def __init__(self, network: Transformer, plan: Plan, rows: int) -> None:
@@ -50,7 +20,6 @@ class KVCache(Cache):
         dtype = compute_dtype(network.output.weight)
         self.keys = [torch.empty(shape, device=network.device, dtype=dtype) for _ in range(size.depth)]
         self.values = [torch.empty_like(keys) for keys in self.keys]
-        self.last_layer = size.depth - 1
 
     def write(self, layer: int, slot: int, keys: Tensor, values: Tensor) -> None:
         span = slice(slot * self.tokens, (slot + 1) * self.tokens)
@@ -62,19 +31,25 @@ class KVCache(Cache):
         spans = [slice(run.start * self.tokens, run.stop * self.tokens) for run in runs]
         return _join([self.keys[layer][:, :, s] for s in spans]), _join([self.values[layer][:, :, s] for s in spans])
 
+    def attend(self, call: Call, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Each block attends to exactly the slots that it sees, so no mask is needed."""
+        count = len(call.blocks)
+        for slot, k, v in zip(call.slots, keys.chunk(count, 2), values.chunk(count, 2), strict=True):
+            self.write(layer, slot, k, v)
+        asking = list(zip(queries.chunk(count, 2), call.seen, strict=True))
+        if layer == len(self.keys) - 1:
+            asking = asking[-1:]  # blocks that ride along need only their keys and values from the last layer
+        return _join([attention(q, *self.read(layer, runs)) for q, runs in asking])
 
-class DifferentiableCache(Cache):
-    """For training on the student's own rollout: writing in place would break the backward pass."""
 
-    def __init__(self) -> None:
-        self.entries: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+class Visit(NamedTuple):
+    """One call's `Attend`."""
 
-    def write(self, layer: int, slot: int, keys: Tensor, values: Tensor) -> None:
-        self.entries[layer, slot] = keys, values
+    cache: KVCache
+    call: Call
 
-    def read(self, layer: int, runs: tuple[range, ...]) -> tuple[Tensor, Tensor]:
-        entries = [self.entries[layer, slot] for run in runs for slot in run]
-        return _join([keys for keys, _ in entries]), _join([values for _, values in entries])
+    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        return self.cache.attend(self.call, layer, queries, keys, values)
 
 
 def _join(parts: list[Tensor]) -> Tensor:

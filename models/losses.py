@@ -29,7 +29,9 @@ def regression_loss(
     return next_shortcut_loss(*_steps(network, trajectory, labels, schedule, context))
 
 
-def retraced(network: Transformer, trajectory: Trajectory, labels: Tensor, schedule: Schedule, context: Context) -> Tensor:
+def retraced(
+    network: Transformer, trajectory: Trajectory, labels: Tensor, schedule: Schedule, context: Context
+) -> Tensor:
     """The result of the network's own `trajectory`, with a gradient through every step's velocity.
 
     The states that the network reads count as constants, so one masked pass serves for the whole rollout.

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from .cache import Cache, Visit
+from .cache import KVCache, Visit
 from .context import Block
 from .plan import Plan
 from .transformer import Transformer
@@ -20,7 +20,7 @@ CONDITIONS = 1024
 def rollout(
     network: Transformer,
     plan: Plan,
-    cache: Cache,
+    cache: KVCache,
     noise: Tensor,
     labels: Tensor,
     guidance: Sequence[float] | None = None,

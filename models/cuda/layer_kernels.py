@@ -101,7 +101,9 @@ def _gated(x, out, scales, HIDDEN: tl.constexpr, TILE: tl.constexpr):
     inside = channel < HIDDEN
     gate = tl.load(x + row * 2 * HIDDEN + channel, inside, 0).to(tl.float32)
     value = tl.load(x + (row * 2 + 1) * HIDDEN + channel, inside, 0).to(tl.float32)
-    _store(out + row * HIDDEN + channel, scales, row, 0.5 * gate * (1 + tl.erf(gate * 0.7071067811865476)) * value, inside)
+    _store(
+        out + row * HIDDEN + channel, scales, row, 0.5 * gate * (1 + tl.erf(gate * 0.7071067811865476)) * value, inside
+    )
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ..cache import KVCache, Visit
+from ..cache import Visit
 from ..layers import Layer
 from ..transformer import Transformer
 from .layer_kernels import add_and_modulate, attend, gated
@@ -63,7 +63,6 @@ class FusedNetwork:
 
     def _attention(self, qkv: Tensor, layer: int, visit: Visit) -> Tensor:
         cache, call = visit
-        assert isinstance(cache, KVCache)
         out = qkv.new_empty(*qkv.shape[:3], self.network.size.width)
         for index, (block, slot, past) in enumerate(zip(call.blocks, call.slots, call.past, strict=True)):
             attend(

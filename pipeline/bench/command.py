@@ -23,16 +23,13 @@ def bench(
         except OSError as error:
             raise PipelineError(f"Cannot write {path}: {error.strerror}. Choose another --workdir.") from None
     log.info("bench: the figures are in %s", path)
+    figures = ((row, report.figures(row)) for row in report.rows)
+    metrics = {f"{row.measure}/{row.size}/batch {row.batch}/{key}": it[key] for row, it in figures for key in it}
+    parameters = {"hardware": report.hardware, "precision": report.precision, "torch": report.torch}
     try:
         from ..tracking.benchmark import log_benchmark
+
+        log_benchmark(path, parameters, metrics | report.speedups() | {"limit": report.limit})
     except ModuleNotFoundError as error:
         log.info("bench: nothing goes to MLflow, since %s is not installed.", error.name)
-    else:
-        metrics = {
-            f"{row.measure}/{row.size}/batch {row.batch}/{name}": value
-            for row in report.rows
-            for name, value in report.figures(row).items()
-        }
-        parameters = {"hardware": report.hardware, "precision": report.precision, "torch": report.torch}
-        log_benchmark(path, parameters, metrics | report.speedups() | {"limit": report.limit})
     return report.table()

@@ -22,7 +22,9 @@ def student(work: Workload, batch: int) -> Reading:
 
 
 def float8(work: Workload, batch: int) -> Reading:
-    return _latents(work, work.student(work.dtype).to(work.device, torch.float8_e4m3fn), batch, batch, flops.student(work))
+    return _latents(
+        work, work.student(work.dtype).to(work.device, torch.float8_e4m3fn), batch, batch, flops.student(work)
+    )
 
 
 def teacher(work: Workload, batch: int) -> Reading:
@@ -62,7 +64,10 @@ def peer_walk(work: Workload, batch: int) -> Reading:
 
 
 def _latents(work: Workload, model: Model, batch: int, rows: int, total: int) -> Reading:
-    labels, noise = balanced_labels(range(batch), work.classes), starting_noise("sample", 0, range(batch), work.grid.shape)
+    labels, noise = (
+        balanced_labels(range(batch), work.classes),
+        starting_noise("sample", 0, range(batch), work.grid.shape),
+    )
     weights = weight_bytes(model.network)
 
     def call() -> Tensor:

@@ -68,7 +68,6 @@ def adversarial(work: Workload, batch: int) -> Reading:
         config, store, data = job.config, _trajectories(work, job.workdir), _real(work, job.workdir)
         teacher = PatchwiseTeacher(work.teacher())
         objective = FineTuning(work.student(torch.float32), teacher, store, data, config, Ranks(config.compute))
-        objective.score = None  # or the trainer would begin with a validation
         steps = _train(work, objective, job.workdir)
     return steps.reading(batch, flops.adversarial(work), peak.bytes)
 
@@ -91,6 +90,11 @@ class _ClockedGenerate(Generate):
 
     def _show(self, teacher: Teacher, store: TrajectoryStore, work: Work) -> None:
         self.moments.append(time.perf_counter())
+
+
+class _Untested(Trainer):
+    def _validate(self) -> None:
+        """Only the steps are timed."""
 
 
 class _Enough(Exception):
@@ -121,7 +125,7 @@ class _Steps(Tracker):
 def _train(work: Workload, objective: Objective, workdir: Workdir) -> _Steps:
     artifact, steps = workdir.artifact("distill", {}), _Steps(work)
     with artifact.working(objective.settings.steps), suppress(_Enough):
-        Trainer(objective, Work(artifact, {}, objective.ranks, steps), workdir).run()
+        _Untested(objective, Work(artifact, {}, objective.ranks, steps), workdir).run()
     return steps
 
 

@@ -139,8 +139,8 @@ def _explain(problem: ErrorDetails) -> str:
         known = ["preset", *_keys(Config)]
         section, _, name = key.rpartition(".")
         siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section]
-        close = [f"{section}.{n}".lstrip(".") for n in difflib.get_close_matches(name.lower(), siblings, n=1)]
-        close = close or [other for other in known if other.endswith(f".{name}")]
+        close = [other for other in known if other.endswith(f".{name}")]
+        close = close or [f"{section}.{n}".lstrip(".") for n in difflib.get_close_matches(name.lower(), siblings, n=1)]
         hint = f"Did you mean {' or '.join(close)}?" if close else f"Known here: {', '.join(siblings)}."
         return f"There is no setting {key}. {hint}"
     if problem["type"] == "missing":

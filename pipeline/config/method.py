@@ -85,9 +85,11 @@ class Adversarial(Training):
     batch_size: BatchSize = Field(48, description="Samples a step, over all processes")
     validate_every: Count = Field(1000, description="Steps between the candidates for the best weights")
     validation_samples: Whole = Field(2048, ge=8, le=20_000, description="Images behind each validation score")
+    loss: Literal["hinge", "frechet"] = Field("hinge", description="`hinge` is the paper's GAN; `frechet` has no heads")
+    population_decay: Fraction = Field(0.98, description="For `frechet`: decay of the samples' running statistics")
     discriminator_lr: Rate = Field(1e-3, description="The heads' learning rate")
     weight: Real = Field(10.0, ge=0, description="The adversarial gradient's size, against the regression's")
-    start_step: CountOrZero = Field(3000, description="Until here only the heads learn from the adversarial loss")
+    start_step: CountOrZero = Field(3000, description="Until here only the critic learns from the student's samples")
     norm_group: BatchSize = Field(6, description="Samples that the heads' batch norm groups; divides the batch")
 
     CADENCE: ClassVar[set[str]] = {"checkpoint_every", "log_every"}

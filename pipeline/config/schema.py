@@ -35,7 +35,7 @@ class Config(Section):
                     "Lower it, or raise generate.steps."
                 )
         batch, group = self.adversarial.batch_size, self.adversarial.norm_group
-        if self.adversarial.steps and batch % min(group, batch):
+        if self.adversarial.steps and self.adversarial.loss == "hinge" and batch % min(group, batch):
             nearest = min((n for n in range(1, batch + 1) if batch % n == 0), key=lambda n: abs(n - group))
             raise ValueError(
                 f"adversarial.norm_group {group} must divide adversarial.batch_size {batch}. Try {nearest}."

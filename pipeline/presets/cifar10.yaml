@@ -1,22 +1,24 @@
-# A public unconditional UNet as the teacher. Without real data it ends at regression, scored against the teacher.
+# A public unconditional UNet as the teacher, sized for an hour on a CPU. With a GPU, raise the counts a hundredfold.
+# There is no real data, so it ends at regression and is scored against the teacher.
 teacher:
   source: google/ddpm-cifar10-32
 student:
-  size: {width: 256, depth: 8, heads: 4}
+  size: {width: 128, depth: 4, heads: 2}
   token: 4
 generate:
-  count: 40_000
+  count: 2400
+  steps: 20
   schedules: [[5, 4, 3, 2]]
-  shard_size: 2000
-  batch_size: 1000
+  shard_size: 48
+  batch_size: 16
 distill:
-  steps: 6000
-  batch_size: 128
-  lr: 1e-3
-  warmup_steps: 200
-  decay_steps: 6000
-  checkpoint_every: 1000
-  validate_every: 1000
+  steps: 3000
+  batch_size: 16
+  lr: 2e-3
+  decay_steps: 3000
+  checkpoint_every: 100
+  validate_every: 500
+  held_out: 96
 evaluate:
-  samples: 2000
-  batch_size: 1000
+  samples: 300
+  batch_size: 16

@@ -14,11 +14,11 @@ teacher:
   validate_every: 250
   log_every: 25
 generate:
-  count: 2500
+  count: 2000
   guidance: 1.3
   schedules: [[5, 4, 3, 2]]
   shard_size: 500
-  batch_size: 250
+  batch_size: 500
 distill:
   steps: 600
   batch_size: 32
@@ -29,9 +29,11 @@ distill:
   validate_every: 100
   log_every: 10
 adversarial:
-  steps: 300
+  loss: frechet
+  steps: 200
   batch_size: 32
   norm_group: 8
+  weight: 10  # for `hinge`, use 1
   lr: 1e-4
   warmup_steps: 0
   start_step: 25
@@ -40,4 +42,4 @@ adversarial:
   log_every: 10
 evaluate:
   samples: 3000
-  batch_size: 250
+  batch_size: 500

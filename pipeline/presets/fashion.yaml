@@ -29,6 +29,7 @@ distill:
   validate_every: 100
   log_every: 10
 adversarial:
+  loss: frechet
   steps: 300
   batch_size: 32
   norm_group: 8

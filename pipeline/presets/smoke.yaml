@@ -23,6 +23,7 @@ distill:
   validate_every: 10
   log_every: 5
 adversarial:
+  loss: hinge
   steps: 6
   batch_size: 8
   norm_group: 4

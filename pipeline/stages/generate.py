@@ -145,8 +145,8 @@ class Generate(Stage):
                 started, parts = time.monotonic(), []
                 for start in range(0, len(rows), size):
                     parts.append(self.draw(teacher, rows[start : start + size], work.ranks.device))
-                    bar.advance(len(parts[-1][1]))
                     _settle(writing)
+                    bar.advance(len(parts[-1][1]))
                 writing = writer.submit(write, claim.pop_all(), shard, rows, parts)
             if work.ranks.first and time.monotonic() - looked > 10:  # count the other workers' shards too
                 _settle(writing)

@@ -1,26 +1,22 @@
 """Fine-tuning against real data, with the regression loss still on (Appendix A)."""
 
-import math
 from collections import defaultdict
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...models.cache import DifferentiableCache
-from ...models.discriminator import Discriminator
-from ...models.losses import adaptive_weight, discriminator_hinge_loss, generator_hinge_loss
+from ...models.losses import adaptive_weight, retraced
 from ...models.model import Model
 from ...models.noise import generator
-from ...models.plan import plan
-from ...models.sampling import result, rollout
+from ...models.sampling import result
 from ...models.teachers.base import Teacher
 from ...storage.trajectories import TrajectoryStore
 from ..config import Config
 from ..ranks import Ranks
+from .critics import Critic, Heads, Matching
 from .feature_space import FeatureSpace
 from .objective import Batch, Figures, Stateful
-from .optimiser import Optimiser
 from .real import RealData
 from .regression import Regression
 from .seeding import seeded
@@ -32,20 +28,20 @@ class FineTuning(Regression):
     def __init__(
         self, model: Model, teacher: Teacher, store: TrajectoryStore, data: RealData, config: Config, ranks: Ranks
     ) -> None:
-        super().__init__(model, store, config.adversarial, config, ranks)
-        self.adversarial, self.teacher, self.data = config.adversarial, teacher, data
-        self.unit = min(self.adversarial.norm_group, self.adversarial.batch_size)
-        self.space = FeatureSpace(teacher, data, self.adversarial.validation_samples, self.seed, ranks)
-
-        states, labels = (part.to(ranks.device) for part in data.read(np.arange(1)))
-        with torch.no_grad(), seeded(self.seed):
-            widths = [features.shape[-1] for features in teacher.features(states, labels)]
-            self.discriminator = Discriminator(widths, teacher.condition(labels).shape[-1], self.unit)
-        self.discriminator_optimiser = Optimiser(self.discriminator.to(ranks.device), ranks, beta1=0.0)
+        settings = config.adversarial
+        super().__init__(model, store, settings, config, ranks)
+        self.adversarial, self.teacher, self.data = settings, teacher, data
+        self.space = FeatureSpace(teacher, data, settings.validation_samples, self.seed, ranks)
+        with seeded(self.seed):
+            self.critic: Critic = (
+                Heads(self.space, data.read(np.arange(1)), settings)
+                if settings.loss == "hinge"
+                else Matching(self.space, settings)
+            )
+        self.unit = self.critic.unit
 
     def state(self) -> dict[str, Stateful]:
-        heads: dict[str, Stateful] = {"heads": self.discriminator, "heads_optimiser": self.discriminator_optimiser}
-        return super().state() | heads
+        return super().state() | self.critic.state()
 
     def batch(self, step: int) -> Batch:
         size, random = self.settings.batch_size, generator("adversarial", self.seed, step)
@@ -63,7 +59,7 @@ class FineTuning(Regression):
 
         weight = self.adversarial.weight * adaptive_weight(regression_pull, self._pull()) * started
         gradient.mul_(weight).add_(regression)
-        self.discriminator_optimiser.step(self.adversarial.discriminator_lr, clip=math.inf)
+        self.critic.learn()
         return figures | self.apply(step) | self.once(adversarial_weight=weight)
 
     def validate(self, model: Model) -> dict[str, float]:
@@ -76,25 +72,18 @@ class FineTuning(Regression):
         return self.ranks.sum(gradient.clone())
 
     def _contest(self, batch: Batch, started: bool) -> Figures:
-        """Gradients for both players, from the student's own rollout."""
-        grid, calls = self.model.grid, plan(self.model.schedule, self.model.context)
+        """The critic judges the student's own rollout, as at inference."""
+        model = self.model
         figures: Figures = defaultdict(float)
-        self.discriminator.update_spectral_norms()
         for share, part in self.parts(batch):
-            labels, noise = part["real_labels"], grid.split(part["noise"])
-            with torch.set_grad_enabled(started):
-                with self.ranks.autocast():
-                    drawn = grid.join(result(rollout(self.network, calls, DifferentiableCache(), noise, labels)))
-                fake = self.teacher.features(drawn, labels)
-            with torch.no_grad():
-                real, condition = self.teacher.features(part["real"], labels), self.teacher.condition(labels)
+            labels = part["real_labels"]
             with self.ranks.autocast():
-                real_logits, fake_logits = self.discriminator(real, condition), self.discriminator(fake, condition)
-            student_loss = share * generator_hinge_loss(fake_logits)
-            heads_loss = share * discriminator_hinge_loss(real_logits, fake_logits)
-            heads_loss.backward(inputs=self.discriminator_optimiser.parameters, retain_graph=started)
+                own = model.trajectory(labels, part["noise"])
+                drawn = retraced(self.network, own, labels, model.schedule, model.context) if started else result(own)
+            fake = self.teacher.features(model.grid.join(drawn), labels)
+            loss, critics = self.critic.judge(fake, part["real"], labels, share)
             if started:
-                student_loss.backward(inputs=self.optimiser.parameters)
-            figures["generator_loss"] += student_loss.detach()
-            figures["discriminator_loss"] += heads_loss.detach()
+                loss.backward(inputs=self.optimiser.parameters)
+            for name, value in {"generator_loss": loss.detach(), **critics}.items():
+                figures[name] += value
         return figures

@@ -40,7 +40,9 @@ class Objective(ABC):
             model.network.allow_compiling()
         self.model, self.network, self.settings = model, model.network, settings
         self.seed, self.ranks = config.seed, ranks
-        self.micro_batch = config.compute.micro_batch or (_cpu_micro_batch(model) if model.network.device.type == "cpu" else None)
+        self.micro_batch = config.compute.micro_batch or (
+            _cpu_micro_batch(model) if model.network.device.type == "cpu" else None
+        )
         self.optimiser = Optimiser(self.network, ranks, settings.weight_decay)
 
     @abstractmethod

@@ -39,8 +39,8 @@ class Trainer:
     def run(self) -> None:
         settings = self.settings
         self._resume()
-        if self.done == 0 and self.objective.score:
-            self._validate()  # the starting weights are a candidate too
+        if self.done == 0:
+            self._validate()  # the curves' and pictures' starting point, and a candidate for the best weights
         with stop_requests() as asked, progress(self.name, settings.steps, self.done, self.ranks.first) as bar:
             window: list[dict[str, float]] = []
             for batch, started in self._batches():

@@ -40,7 +40,8 @@ def test_both_uis_show_the_earlier_run_and_link_to_each_other(terminal, services
     for address in (services.prefect, services.mlflow):
         assert "<html" in httpx.get(address, follow_redirects=True, trust_env=False).text
     tracked = services.tracked()
-    for artifact in Workdir(terminal.folder / "runs/first").artifacts():
+    for stage in STAGES:
+        (artifact,) = Workdir(terminal.folder / "runs/first").artifacts(stage)
         run, flow_run = tracked[artifact.manifest().info["mlflow_run"]], services.runs(artifact.stage)[0]
         assert (run["status"], flow_run["state_type"]) == ("FINISHED", "COMPLETED")
         assert f"/runs/flow-run/{flow_run['id']})" in run["tags"]["mlflow.note.content"]
@@ -68,7 +69,7 @@ def test_a_deployment_fails_with_its_cause_and_a_rerun_goes_on(terminal, service
 
     state, lines = ending(PREFECT_API_URL=services.api)
     assert state["type"] == "FAILED" and "generate needs the stage prepare" in state["message"]
-    assert not any("Traceback" in line for line in lines)
+    assert "Traceback" not in "".join(lines), lines
 
     state, _ = ending("-p", "with_inputs=true")  # from a terminal that knows of no server
     assert state["type"] == "COMPLETED", state
@@ -79,8 +80,10 @@ def test_a_deployment_fails_with_its_cause_and_a_rerun_goes_on(terminal, service
 
 def test_prefect_yaml_holds_the_deployments_that_up_registers(terminal, services):
     def deployments():
-        fields = ["name", "work_pool_name", "job_variables", "pull_steps", "parameter_openapi_schema"]
+        fields = ["name", "work_pool_name", "job_variables", "pull_steps", "parameters_as_shown"]
         found = services.post("deployments/filter")
+        for it in found:
+            it["parameters_as_shown"] = it["parameter_openapi_schema"]["properties"]
         return found, {it["entrypoint"]: {field: it[field] for field in fields} for it in found}
 
     found, registered = deployments()
@@ -96,7 +99,7 @@ def test_a_failing_stage_reaches_the_terminal_as_a_message(terminal, services):
     (shard,) = Path(terminal.statuses("runs/first", "teacher")[0].path).glob("*.safetensors")
     shard.write_bytes(shard.read_bytes()[:-1])
     failed = terminal.run("xyzflow", "run", "smoke", "--workdir", "runs/first", PREFECT_API_URL=services.api)
-    assert failed.returncode == 1 and "Traceback" not in failed.stderr
+    assert failed.returncode == 1 and "Traceback" not in failed.stderr, failed.stderr
     assert failed.stderr.count(str(shard)) == 1 and failed.stderr.splitlines()[-1].startswith("Error: ")
     for flow in ("pipeline", "teacher"):
         state = services.runs(flow)[-1]["state"]

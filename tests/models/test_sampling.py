@@ -5,10 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from xyzflow.models.cache import DifferentiableCache, KVCache
+from xyzflow.models.cache import KVCache
 from xyzflow.models.context import Context
 from xyzflow.models.grid import Grid
-from xyzflow.models.losses import regression_loss
+from xyzflow.models.losses import regression_loss, retraced
 from xyzflow.models.masked import masked_pass
 from xyzflow.models.plan import plan
 from xyzflow.models.sampling import gather, result, rollout
@@ -87,7 +87,7 @@ def test_the_papers_schedule_takes_14_calls_of_one_undoubled_batch(random_networ
     grid = Grid(2, 4, 2)
     network, calls, seen = random_network(grid), plan(PAPER, Context(True, True)), []
     network.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0].shape[:2]))
-    rollout(network, calls, DifferentiableCache(), noise_for(grid), LABELS)
+    rollout(network, calls, KVCache(network, calls, 2), noise_for(grid), LABELS)
     assert len(seen) == 14
     assert sum(blocks for _, blocks in seen) == 17
     assert {batch for batch, _ in seen} == {2}
@@ -100,14 +100,17 @@ def test_the_teachers_cache_has_one_slot_a_patch_and_neither_cache_is_copied():
 
 
 @pytest.mark.parametrize("context", CONTEXTS, ids=str)
-def test_the_differentiable_rollout_is_the_one_at_inference(random_network, context):
+def test_a_retraced_rollout_is_the_one_at_inference_and_moves_with_its_velocities(random_network, context):
     grid = Grid(2, 4, 2)
-    network, calls, noise = random_network(grid), plan(PAPER, context), noise_for(grid).requires_grad_()
-    drawn = result(rollout(network, calls, DifferentiableCache(), noise, LABELS))
+    network, calls = random_network(grid), plan(PAPER, context)
     with torch.no_grad():
-        torch.testing.assert_close(drawn, result(rollout(network, calls, KVCache(network, calls, 2), noise, LABELS)))
-    (gradient,) = torch.autograd.grad(drawn[:, -1].sum(), noise)
-    assert gradient[:, 0].abs().sum() > 0
+        trajectory = rollout(network, calls, KVCache(network, calls, 2), noise_for(grid), LABELS)
+    drawn = retraced(network, trajectory, LABELS, PAPER, context)
+    assert torch.equal(drawn, result(trajectory))
+    # Each patch's steps span the time from 1 to 0, so a constant added to the velocity is taken from the result.
+    for patch in range(grid.patches):
+        (gradient,) = torch.autograd.grad(drawn[0, patch, 0].sum(), network.output.bias, retain_graph=True)
+        torch.testing.assert_close(gradient, -torch.ones_like(gradient))
 
 
 class GaussianFlow:
@@ -128,7 +131,7 @@ class GaussianFlow:
 def solver_error(steps, guidance=None):
     noise = noise_for(Grid(1, 4, 2))
     calls = plan(Schedule.uniform([steps] * 4), Context())
-    drawn = result(rollout(GaussianFlow(), calls, DifferentiableCache(), noise, LABELS, guidance))
+    drawn = result(rollout(GaussianFlow(), calls, None, noise, LABELS, guidance))
     weights = torch.tensor(guidance or [1.0] * 4)[:, None, None]
     mean = 0.25 + weights * (GaussianFlow.means[LABELS][:, None, None, None] - 0.25)
     return (drawn - (mean + 0.5 * noise)).abs().max().item()

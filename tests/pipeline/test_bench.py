@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from xyzflow.cli import bench as cli
-from xyzflow.models.cache import DifferentiableCache
+from xyzflow.models.cache import KVCache
 from xyzflow.models.grid import Grid
 from xyzflow.models.plan import plan
 from xyzflow.models.sampling import rollout
@@ -49,8 +48,8 @@ def test_sampling_flops_are_those_that_torch_counts(who):
     model = TINY.student(torch.float32) if who == "student" else TINY.teacher()
     noise, guidance = torch.randn(1, 4, 4, 4), None if who == "student" else [2.3] * 4
     calls, labels = plan(model.schedule, model.context), torch.tensor([0])
-    with sdpa_kernel(SDPBackend.MATH):  # the counter does not know the CPU's fused attention
-        counted = flops.counted(lambda: rollout(model.network, calls, DifferentiableCache(), noise, labels, guidance))
+    cache = KVCache(model.network, calls, 1 if who == "student" else 2)
+    counted = flops.counted(lambda: rollout(model.network, calls, cache, noise, labels, guidance))
     shared = flops.counted(lambda: model.network.time_embedding(torch.zeros(len(model.context.blocks(model.schedule)))))
     assert getattr(flops, who)(TINY) == counted - shared
 
@@ -60,14 +59,13 @@ def test_training_flops_are_no_more_than_the_step_does(who, monkeypatch):
     work, counts = replace(TINY, size=Size(64, 2, 2), grid=Grid(4, 8, 4)), []
 
     def one_step(_, objective, workdir):
-        with sdpa_kernel(SDPBackend.MATH):
-            counts.append(flops.counted(lambda: objective.step(0, objective.batch(0))))
+        counts.append(flops.counted(lambda: objective.step(0, objective.batch(0))))
         raise InterruptedError
 
     monkeypatch.setattr(stages, "_train", one_step)
     with pytest.raises(InterruptedError):
         getattr(stages, who)(work, 2)
-    assert 0.85 * counts[0] < 2 * getattr(flops, who)(work) <= counts[0]  # the rest is masked-out attention
+    assert 0.8 * counts[0] < 2 * getattr(flops, who)(work) <= counts[0]  # the rest is masked out, or recomputed
 
 
 def test_the_guided_teacher_does_22_times_the_students_work():

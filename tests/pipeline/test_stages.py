@@ -26,7 +26,7 @@ def folder(workdir, stage, *overrides):
 
 
 def stamps(store):
-    return {path: path.stat().st_mtime_ns for path in (store.path / "states").rglob("*") if path.name.isdigit()}
+    return {path: path.stat().st_mtime_ns for path in (store.path / "states").glob("c.*")}
 
 
 def weights(path):
@@ -72,17 +72,17 @@ def test_a_schedule_that_the_store_cannot_serve_names_the_missing_steps(trained)
 def test_a_rerun_makes_only_the_missing_shard(trained):
     store = folder(trained, "generate")
     before, content = stamps(store), TrajectoryStore.open(store).read(np.arange(64))[0]
-    lost = max(path for path in before if path.is_file())
+    lost = max(before)
     lost.unlink()
     with pytest.raises(PipelineError, match="48 of 64 trajectories"):
         run_stage("distill", job(trained, "distill.lr=1e-4"))
     run_stage("generate", job(trained))
-    assert [path for path, stamp in stamps(store).items() if path.is_file() and before[path] != stamp] == [lost]
+    assert [path for path, stamp in stamps(store).items() if before[path] != stamp] == [lost]
     np.testing.assert_array_equal(TrajectoryStore.open(store).read(np.arange(64))[0], content)
 
 
 def test_nothing_trains_on_a_flipped_bit(trained):
-    shard = max(path for path in stamps(folder(trained, "generate")) if path.is_file())
+    shard = max(stamps(folder(trained, "generate")))
     shard.write_bytes(bytes(byte ^ (index == 100) for index, byte in enumerate(shard.read_bytes())))
     changed = job(trained, "distill.lr=1e-4")
     with pytest.raises(StorageError, match="--repair"):
@@ -96,7 +96,7 @@ def test_raising_the_count_extends_the_store_and_leaves_earlier_results_valid(tr
     before = stamps(folder(trained, "generate"))
     path = run_stage("generate", job(trained, "generate.count=70")).path
     assert path == str(folder(trained, "generate"))
-    assert all(path.stat().st_mtime_ns == stamp for path, stamp in before.items() if path.is_file())
+    assert all(path.stat().st_mtime_ns == stamp for path, stamp in before.items())
     assert run_stage("adversarial", job(trained)).action == "reused"
 
 

@@ -21,6 +21,7 @@ from xyzflow.storage.checkpoints import Checkpoints
 from xyzflow.storage.folder import Folder
 
 TRAINERS = ["teacher", "distill", "adversarial"]
+MATCHING = "adversarial.loss=frechet"
 
 
 def job(workdir, *overrides):
@@ -50,7 +51,7 @@ def assert_identical(path, expected):
 def assert_close(path, expected):
     got = last_checkpoint(path)
     for name, tensor in expected.tensors.items():
-        if name.startswith(("network/", "average/", "heads/")):
+        if name.startswith(("network/", "average/", "heads/", "population/")):
             assert (got.tensors[name] - tensor).norm() <= 2e-3 * tensor.norm() + 1e-6, name
     for (_, ours), (_, theirs) in zip(got.meta["curves"], expected.meta["curves"], strict=True):
         for name in {"loss", "gradient_norm", "adversarial_weight", "held_out_loss"} & set(theirs):
@@ -79,6 +80,14 @@ def test_two_processes_take_over_from_one_and_reach_the_same_weights(trained, st
     expected = forget(trained, stage)
     run_stage(stage, job(trained, f"{stage}.steps={1 if stage == 'adversarial' else 5}"))
     assert_close(launch(stage, job(trained, "compute.processes=2")).path, expected)
+
+
+def test_the_frechet_loss_resumes_exactly_and_on_two_processes(trained):
+    expected = last_checkpoint(run_stage("adversarial", job(trained, MATCHING)).path)
+    for processes, compare in (1, assert_identical), (2, assert_close):
+        shutil.rmtree(trained / "adversarial")
+        run_stage("adversarial", job(trained, MATCHING, "adversarial.steps=3"))
+        compare(launch("adversarial", job(trained, MATCHING, f"compute.processes={processes}")).path, expected)
 
 
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(trained, caplog):
@@ -137,3 +146,10 @@ def test_a_stopped_process_goes_on_to_the_weights_of_an_unbroken_run(trained, ho
     assert work.status().state == "partial"
     assert 0 < last_checkpoint(path).step < 120
     assert_identical(run_stage("distill", long).path, expected)
+
+
+@pytest.mark.slow
+def test_the_short_form_of_the_crash_benchmark_ends_with_an_unbroken_runs_results():
+    benchmark = Path(__file__).parents[2] / "benchmarks" / "crashes.py"
+    output = subprocess.check_output([sys.executable, benchmark, "--kills", "6"], text=True)
+    assert "After 6 kills, all weights and scores are those of the unbroken run" in output
