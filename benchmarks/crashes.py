@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
+import os
 import random
 import sys
 import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -95,7 +97,7 @@ def most_lost(attempts: list[Attempt], names: tuple[str, ...]) -> int:
     lost = 0
     for name in names:
         counts = [done for each in attempts for bar, done, _ in each.events if bar == name]
-        lost = max([lost, *(before - after for before, after in zip(counts, counts[1:], strict=False))])
+        lost = max([lost, *(before - after for before, after in pairwise(counts))])
     return lost
 
 
@@ -111,6 +113,7 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
     chance, config = random.Random(arguments.seed), Job.open("smoke", "unused", SETTINGS).config
     allowed = {"prepare": config.data.shard_size, "generate": config.generate.shard_size, "evaluate": PIECE}
     allowed |= {name: getattr(config, name).checkpoint_every for name in ("teacher", "distill", "adversarial")}

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from prefect import get_client
 from prefect.settings import PREFECT_API_URL, PREFECT_UI_URL, get_current_settings, temporary_settings
@@ -48,7 +49,10 @@ def own_server(port: int, log: Path, ui: bool, meanwhile: Callable[[], object]) 
             meanwhile()
             server.wait_for(f"{address}/api/health")
         # Without a UI of its own, links lead to the one that `xyzflow up` will serve.
-        urls = {PREFECT_API_URL: f"{address}/api", PREFECT_UI_URL: address if ui else f"http://{HOST}:{PORT}"}
+        urls: dict[Any, str] = {
+            PREFECT_API_URL: f"{address}/api",
+            PREFECT_UI_URL: address if ui else f"http://{HOST}:{PORT}",
+        }
         stack.enter_context(temporary_settings(urls))
         direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), HOST]))
         inherited = {setting.name: url for setting, url in urls.items()} | {"no_proxy": direct, "NO_PROXY": direct}

@@ -114,7 +114,7 @@ class Autoencoder:
         return torch.cat(outputs).contiguous()
 
     def _normalisation(self) -> tuple[Tensor, Tensor]:
-        """Shift and scale, by channel. They are kept on the device: a copy would make the decoder wait for the sampler."""
+        """Shift and scale, by channel. They stay on the device: a copy would wait for the sampler to end."""
         config = self.module.config
         shift = torch.tensor(config.get("latents_mean") or config.get("shift_factor") or 0.0)
         scale = (config.get("scaling_factor") or 1.0) / torch.tensor(config.get("latents_std") or 1.0)

@@ -27,7 +27,7 @@ OUTPUT_TYPES = ("pil", "np", "pt", "latent")
 Generators = torch.Generator | Sequence[torch.Generator] | None
 
 
-class XYZFlowTransformer(Transformer, ModelMixin, ConfigMixin):  # type: ignore[misc]
+class XYZFlowTransformer(Transformer, ModelMixin, ConfigMixin):
     """The network, with the content of `model.json` as its config."""
 
     config_name = "config.json"
@@ -75,7 +75,7 @@ class XYZFlowPipeline(DiffusionPipeline):
             transformer = XYZFlowTransformer(**to_record(model.network, description, model.autoencoder is not None))
         transformer.load_state_dict(model.network.state_dict(), assign=True)
         transformer.to(model.network.device).eval()
-        return cls(transformer, model.autoencoder and model.autoencoder.module)
+        return cls(transformer, model.autoencoder.module if model.autoencoder else None)
 
     def get_label_ids(self, label: str | Sequence[str]) -> list[int]:
         return label_indices(label, self.transformer.description.classes).tolist()

@@ -34,11 +34,12 @@ def side_by_side(results: Results, pictures: dict[str, Tensor]) -> Figure:
     small = pictures[rows[0].name].shape[-1] <= 64
     count, columns, height = (40, 20, 1.0) if small else (8, 8, 1.2)
     figure = Figure((11, 0.5 + height * len(rows)), dpi=110 if small else 180, layout="constrained")
+    figure.get_layout_engine().set(rect=(0.03, 0, 0.97, 1))  # type: ignore[union-attr, call-arg]
     _title(figure, results, 150)
     for axes, row in zip(figure.subplots(len(rows), squeeze=False)[:, 0], rows, strict=True):
         axes.imshow(picture_grid(pictures[row.name][:count], columns))
         axes.set_axis_off()
-        caption = row.name + " (floor)" * (row is results.floor) + (f"\n{row.steps} steps" if row.steps else "")
+        caption = row.name + "\n(floor)" * (row is results.floor) + (f"\n{row.steps} steps" if row.steps else "")
         caption += f"\n{results.distance} {row.metrics['frechet_distance']:.2f}"
         axes.text(-0.01, 0.5, caption, transform=axes.transAxes, ha="right", va="center")
     return figure

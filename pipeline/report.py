@@ -49,7 +49,8 @@ class Results:
         if record.pop("version") > VERSION:
             raise PipelineError("These results were written by a newer XYZFlow. Upgrade XYZFlow.")
         floor = record["floor"] and Row(**record["floor"])
-        return cls(**record | {"rows": [Row(**row) for row in record["rows"]], "floor": floor})
+        record.update(rows=[Row(**row) for row in record["rows"]], floor=floor)
+        return cls(**record)
 
     @property
     def all_rows(self) -> list[Row]:

@@ -30,7 +30,7 @@ def add_and_modulate(
     out = x.new_empty(rows, width, dtype=dtype)
     scales = x.new_empty(rows, 1, dtype=torch.float32) if dtype.itemsize == 1 else None
     _add_and_modulate[(rows,)](
-        x, branch, gate, scale, shift, out, scales, scale.stride(0), scale.stride(1), blocks, tokens, width, padded, EPS,
+        x, branch, gate, scale, shift, out, scales, *scale.stride()[:2], blocks, tokens, width, padded, EPS,
         num_warps=max(1, min(8, padded // 256)),
     )  # fmt: skip
     return out, scales
@@ -147,8 +147,9 @@ def _attend(
         v = tl.load(mine + 2 * WIDTH, inside, 0)
         if new_keys is not None:
             target = pair * new_stride + token[:, None] * CHANNELS + channel
-            tl.store(new_keys + target, k, inside & (tl.program_id(1) == 0))
-            tl.store(new_values + target, v, inside & (tl.program_id(1) == 0))
+            if tl.program_id(1) == 0:
+                tl.store(new_keys + target, k, inside)
+                tl.store(new_values + target, v, inside)
         peak, mass, total = _absorb(q, k, v, token < TOKENS, peak, mass, total, SCALE)
 
     if keys is not None:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ..cache import Visit
+from ..context import PREFIX
 from ..layers import Layer
 from ..transformer import Transformer
 from .layer_kernels import add_and_modulate, attend, gated
@@ -64,10 +65,13 @@ class FusedNetwork:
     def _attention(self, qkv: Tensor, layer: int, visit: Visit) -> Tensor:
         cache, call = visit
         out = qkv.new_empty(*qkv.shape[:3], self.network.size.width)
-        for index, (block, slot, past) in enumerate(zip(call.blocks, call.slots, call.past, strict=True)):
+        # A block stores its keys as it attends. Those of the noise prefix see one another, so they all store first.
+        storing = [(index, ()) for index, block in enumerate(call.blocks) if block.step == PREFIX]
+        for index, past in [*storing, *enumerate(call.past)]:
+            slot = call.slots[index]
             attend(
                 qkv[:, index],
-                self.network.rotary[block.patch],
+                self.network.rotary[call.blocks[index].patch],
                 cache.read(layer, past) if past else None,
                 cache.read(layer, (range(slot, slot + 1),)) if call.kept[index] else None,
                 out[:, index],

@@ -56,7 +56,7 @@ class StoredPipeline:
 
     def _shape(self) -> tuple[int, int, int]:
         channels, size = self.network.config.get("in_channels"), self.network.config.get("sample_size")
-        sides = set(size) if isinstance(size, list) else {size}
+        sides: set[Any] = set(size) if isinstance(size, list) else {size}
         if not channels or len(sides) != 1 or None in sides:
             raise ModelError(f"{self.network} has sample_size {size}. Its config.json must give one square size.")
         (side,) = sides

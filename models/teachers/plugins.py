@@ -37,7 +37,7 @@ def describe_plugin(source: str, options: Mapping[str, Any]) -> TeacherFacts:
 
 
 @lru_cache(maxsize=16)
-def _describe(source: str, options: tuple[tuple[str, Any], ...], *_: object) -> TeacherFacts:
+def _describe(source: str, options: tuple[tuple[str, Any], ...], *_stamps: object) -> TeacherFacts:
     function = _function(source)
     teacher = _build(source, function, dict(options))
     autoencoder = teacher.autoencoder.source if teacher.autoencoder else None

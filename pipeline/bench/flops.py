@@ -1,4 +1,4 @@
-"""Operations that the mathematics needs, for one sample. Masked-out attention, padding and recomputation count nothing."""
+"""Operations that the mathematics needs, for one sample. What is masked out, padded or recomputed is not counted."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -51,7 +51,7 @@ def peak_memory(device: torch.device) -> Iterator[Peak]:
     finally:
         torch.autograd._enable_record_function(True)
         events = chain(*torch.autograd._disable_profiler_legacy())
-    changes = (event.cpu_memory_usage() for event in sorted(events, key=lambda event: event.start_us()))
+    changes = (event.cpu_memory_usage() for event in sorted(events, key=lambda event: event.start_us()))  # type: ignore[attr-defined]
     peak.bytes = max(accumulate(changes), default=0)
 
 
@@ -82,7 +82,7 @@ def time_calls(
 
 
 def product_rate(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
-    """FLOP/s of a large product of random matrices: the best of several rounds, so that shares of it flatter nothing."""
+    """FLOP/s of a large product of random matrices: the best of several rounds, so that no share is flattered."""
     side, repeats = (8192, 10) if device.type == "cuda" else (2048, 1)
     a, b, out = (torch.randn(side, side, device=device, dtype=dtype) for _ in range(3))
     times: list[float] = []

@@ -5,7 +5,7 @@ import importlib
 import logging
 import platform
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -89,7 +89,7 @@ def benchmark(works: Sequence[Workload], measures: str | None = None, batches: s
                 yield report
 
 
-def _choose(option: str, text: str, known: Sequence[str] | dict[str, object], several: bool = True) -> list[str]:
+def _choose(option: str, text: str, known: Collection[str], several: bool = True) -> list[str]:
     names = list(dict.fromkeys(name.strip() for name in text.split(",") if name.strip())) if several else [text]
     if not names or any(name not in known for name in names):
         raise PipelineError(f"{option} takes {'some' if several else 'one'} of {','.join(known)}, not {text!r}.")

@@ -95,7 +95,7 @@ class Dinov2(Extractor):
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         pictures = map(Image.fromarray, images.cpu().expand(-1, 3, -1, -1).permute(0, 2, 3, 1).contiguous().numpy())
-        resized = np.stack([picture.resize((DINOV2_SIDE,) * 2, Image.Resampling.BICUBIC) for picture in pictures])
+        resized = np.array([picture.resize((DINOV2_SIDE,) * 2, Image.Resampling.BICUBIC) for picture in pictures])
         x = torch.from_numpy(resized).to(images.device) / 255
         x = (x - x.new_tensor(IMAGENET_MEAN)) / x.new_tensor(IMAGENET_STD)
         # A copy, since the class token is a view that would keep every token alive.

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import UnbalancedBracesError, braceexpand  # type: ignore[attr-defined]
 
 from ..errors import PipelineError
 from .arrays import IDX_IMAGES, digits, fashion_mnist, idx_pair, idx_training_pair

@@ -22,7 +22,7 @@ _FILES_A_MEMO = 1024
 
 class Subfolder(NamedTuple):
     name: str
-    count: int
+    count: int  # type: ignore[assignment]
     nested: bool  # all its images lie in folders of its own
 
 

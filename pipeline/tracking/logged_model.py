@@ -44,7 +44,8 @@ def log_model(client: MlflowClient, run_id: str, experiment: str, artifact: Arti
             Path(directory, name).parent.mkdir(parents=True, exist_ok=True)
             Path(directory, name).symlink_to(source / name)
         client.log_model_artifacts(logged.model_id, directory)
-    if logged.model_id not in {it.model_id for it in client.get_run(run_id).outputs.model_outputs}:
+    outputs = client.get_run(run_id).outputs
+    if outputs is None or logged.model_id not in {it.model_id for it in outputs.model_outputs}:
         client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, manifest.total)])
     client.finalize_logged_model(logged.model_id, "READY")
 

@@ -29,7 +29,7 @@ class Tracker:
     def model(self, folder: Path) -> None:
         """A finished MODEL. The run takes it from the finished artifact, where it outlives `folder` and any outage."""
 
-    def child(self, name: str, parameters: dict[str, object], metrics: dict[str, float], files: list[Path]) -> None:
+    def child(self, name: str, parameters: Mapping[str, object], metrics: dict[str, float], files: list[Path]) -> None:
         """An evaluated model, as a nested run."""
 
 
@@ -66,7 +66,7 @@ class Recorder(Tracker):
     def file(self, path: Path) -> None:
         self._post("files", files=_encoded([path]))
 
-    def child(self, name: str, parameters: dict[str, object], metrics: dict[str, float], files: list[Path]) -> None:
+    def child(self, name: str, parameters: Mapping[str, object], metrics: dict[str, float], files: list[Path]) -> None:
         self._post(
             "child", name=name, parameters=dict(_flat(parameters)), values=_floats(metrics), files=_encoded(files)
         )

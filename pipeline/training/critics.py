@@ -1,4 +1,4 @@
-"""What tells the student how its own samples differ from real data. Both kinds look at the frozen teacher's features."""
+"""What tells the student how its own samples differ from real data. Both look at the frozen teacher's features."""
 
 import math
 from abc import ABC, abstractmethod

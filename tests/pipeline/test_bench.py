@@ -19,7 +19,8 @@ from xyzflow.pipeline.bench.workload import Workload
 from xyzflow.pipeline.errors import PipelineError
 
 CPU = torch.device("cpu")
-TINY = Workload("tiny", Size(32, 2, 2), CPU, torch.float32, 0, Grid(4, 4, 2), 3, (2, 2, 1, 1), 4, 2.3, (32, 32), Size(16, 1, 2))  # fmt: skip
+TINY = Workload("tiny", Size(32, 2, 2), CPU, torch.float32, 0, Grid(4, 4, 2), 3, (2, 2, 1, 1), teacher_steps=4)
+TINY = replace(TINY, decoder_channels=(32, 32), peer_size=Size(16, 1, 2))
 
 
 @pytest.fixture(autouse=True)
@@ -118,7 +119,8 @@ def test_the_figures_reach_mlflow(tmp_path, monkeypatch):
 
 BARE = """
 import runpy, sys
-sys.modules.update(dict.fromkeys("diffusers zarr numcodecs pydantic mlflow prefect typer rich PIL ruamel fsspec".split()))
+for name in "diffusers zarr numcodecs pydantic mlflow prefect typer rich PIL ruamel fsspec".split():
+    sys.modules[name] = None
 from xyzflow.models.transformer import SIZES, Size
 from xyzflow.pipeline.bench import run
 SIZES["B"], run.product_rate = Size(16, 2, 1), lambda *_: 1e11

@@ -1,8 +1,10 @@
 import re
+from pathlib import Path
 
 import pytest
 
-from xyzflow.pipeline.config import load_config, presets
+from xyzflow.pipeline.config import Config, load_config, presets
+from xyzflow.pipeline.config.method import Training
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.geometry import student_design, teacher_guidance
 
@@ -106,3 +108,10 @@ def test_a_student_of_another_size_starts_from_scratch_unless_told_to_copy():
 def test_the_noise_prefix_is_on_where_the_teacher_draws_other_patches():
     assert not student_design(load_config("digits")).context.noise_prefix
     assert student_design(load_config("digits", ["teacher.cell=4", "student.cell=2"])).context.noise_prefix
+
+
+def test_the_docs_name_every_key():
+    docs = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    for section, field in Config.model_fields.items():
+        for name in getattr(field.annotation, "model_fields", ()):
+            assert f"`{section}.{name}`" in docs or (name in Training.model_fields and f"`{name}`" in docs)
