@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from prefect.exceptions import FailedRun
+from prefect.exceptions import CancelledRun, FailedRun
 from prefect.logging.handlers import APILogHandler
 
 _OURS = logging.getLogger("xyzflow")
@@ -40,7 +40,7 @@ def without_failure_tracebacks() -> None:
 
 
 def _plain_failure(record: logging.LogRecord) -> bool:
-    if record.exc_info and isinstance(error := record.exc_info[1], FailedRun):
+    if record.exc_info and isinstance(error := record.exc_info[1], FailedRun | CancelledRun):
         record.msg, record.args, record.exc_info = str(error), (), None
     return True
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-from prefect import Flow, State, flow, runtime
+from prefect import Flow, State, flow, get_client, runtime
 from prefect.context import FlowRunContext
-from prefect.exceptions import FailedRun, TerminationSignal
-from prefect.states import Completed, Failed
+from prefect.exceptions import CancelledRun, FailedRun, TerminationSignal
+from prefect.states import Cancelled, Completed, Failed
 from prefect.utilities.urls import url_for
 
 from ..pipeline.errors import USER_ERRORS, PipelineError
@@ -37,12 +37,22 @@ def concluded(work: Callable[[], Any], describe: Callable[[Any], str]) -> State[
             result = work()
         except USER_ERRORS as error:
             return Failed(message=redacted(str(error)))
+        except CancelledRun as error:  # of a subflow
+            return Cancelled(message=str(error))
         except SystemExit as exit:
             if exit.code != STOPPED:
                 raise
-            # The stage took the signal to write a checkpoint. Prefect needs it back, to tell Cancelled from Crashed.
+            # The stage took the signal to write a checkpoint, so Prefect's own handler has not learnt its reason.
+            if _being_cancelled():
+                return Cancelled(message="Cancelled, with a checkpoint. Run it again to go on.")
             raise TerminationSignal(signal.SIGTERM) from None
     return Completed(message=describe(result), data=result)
+
+
+def _being_cancelled() -> bool:
+    with get_client(sync_client=True) as client:
+        runs = map(client.read_flow_run, {runtime.flow_run.id, runtime.flow_run.root_flow_run_id})
+        return any(run.state and run.state.is_cancelling() for run in runs)
 
 
 def result_of(run: Flow[..., Any], *arguments: Any) -> Any:

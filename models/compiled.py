@@ -21,4 +21,4 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @cache
 def _announce() -> None:
-    log.info("Compiling the layers, which takes about a minute the first time. compute.compile=false skips it.")
+    log.info("Compiling the layers, which takes about a minute the first time.")

@@ -31,6 +31,7 @@ class XYZFlowTransformer(Transformer, ModelMixin, ConfigMixin):
     """The network, with the content of `model.json` as its config."""
 
     config_name = "config.json"
+    config: Any
 
     def __init__(
         self,
@@ -53,7 +54,7 @@ class XYZFlowTransformer(Transformer, ModelMixin, ConfigMixin):
             super().__init__(dimensions, layout, len(classes))
         finally:
             torch.set_default_dtype(default)
-        self.register_to_config(**record)
+        ConfigMixin.register_to_config(self, **record)
         self.description = description
 
     def save_config(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **_: Any) -> None:

@@ -1,12 +1,15 @@
 """What this machine computes fastest on."""
 
 import logging
+import os
 from functools import cache
 
 import torch
 from torch import Tensor
 
 log = logging.getLogger(__name__)
+
+TUNED_CUDA = "XYZFLOW_TUNED_CUDA"
 
 
 def best_device() -> torch.device:
@@ -33,10 +36,19 @@ def has_float8(device: torch.device) -> bool:
     return can_fuse(device) and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
-@cache
+def tuned_cuda(device: torch.device) -> bool:
+    """Triton kernels, CUDA graphs and compiled training are off unless asked for: they have not run on a GPU."""
+    return device.type == "cuda" and os.environ.get(TUNED_CUDA) == "1"
+
+
 def can_fuse(device: torch.device) -> bool:
-    """Whether Triton's kernels run here. They need an NVIDIA GPU from Ampere on, and a C compiler."""
-    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+    return tuned_cuda(device) and _triton_runs(device)
+
+
+@cache
+def _triton_runs(device: torch.device) -> bool:
+    """Its kernels need an NVIDIA GPU from Ampere on, and a C compiler."""
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return False
     try:
         from .cuda.layer_kernels import gated

@@ -18,7 +18,7 @@ def numbered(count: int) -> tuple[str, ...]:
 
 
 def label_indices(labels: Labels, classes: Sequence[str]) -> Tensor:
-    """A name matches in any case, whole or as one of its comma-separated synonyms."""
+    """A name matches in any case and with _ as a space, whole or as one of its comma-separated synonyms."""
     items = labels.tolist() if hasattr(labels, "tolist") else labels
     if isinstance(items, str | int):
         items = [items]
@@ -43,12 +43,16 @@ def _named(name: str, classes: Sequence[str]) -> int:
         return classes.index(name)
     if name.removeprefix("-").isdecimal():
         return _index(int(name), classes)
-    synonyms = [{part.strip() for part in [known.casefold(), *known.casefold().split(",")]} for known in classes]
-    matches = [index for index, names in enumerate(synonyms) if name.casefold() in names]
+    synonyms = [set(map(_plain, [known, *known.split(",")])) for known in classes]
+    matches = [index for index, names in enumerate(synonyms) if _plain(name) in names]
     if len(matches) == 1:
         return matches[0]
     if matches:
         raise ModelError(f"{name!r} names classes {', '.join(map(str, matches))}. Give the number that you mean.")
-    close = difflib.get_close_matches(name.casefold(), sorted(set().union(*synonyms)), n=3)
+    close = difflib.get_close_matches(_plain(name), sorted(set().union(*synonyms)), n=3)
     hint = f"Did you mean {' or '.join(close)}?" if close else f"Its classes begin: {', '.join(classes[:10])}."
     raise ModelError(f"This model has no class {name!r}. {hint}")
+
+
+def _plain(name: str) -> str:
+    return name.casefold().replace("_", " ").strip()

@@ -12,7 +12,6 @@ from .context import Block, Context
 from .transformer import Transformer
 
 BAND_TOKENS = 256
-FLEX = True
 
 
 def masked_pass(
@@ -26,7 +25,7 @@ def masked_pass(
 ) -> Tensor:
     """Velocities at `states`, (batch, block, token, channel)."""
     size, mask = network.size, _mask(context, blocks, network.grid.patch_tokens, network.device)
-    sparse = FLEX and states.is_cuda and network.compiles(states) and size.width // size.heads >= 16
+    sparse = network.compiles(states) and size.width // size.heads >= 16
     attend = mask.sparse if sparse else mask.banded
     return network(states, [block.patch for block in blocks], network.modulations(labels, times), attend, features)
 

@@ -14,12 +14,12 @@ from .autoencoder import Autoencoder
 from .context import Context
 from .errors import ModelError
 from .grid import Grid
-from .hardware import has_float8
 from .labels import Labels, label_indices
 from .model_folder import Description, read_model, write_model
 from .noise import starting_noise
 from .pixels import to_uint8
 from .plan import plan
+from .precision import place
 from .sampler import draw, release
 from .sampling import Trajectory, result
 from .schedule import Schedule
@@ -60,15 +60,9 @@ class Model:
         write_model(folder, self.network, description, self.autoencoder)
 
     def to(self, device: str | torch.device, dtype: torch.dtype | None = None) -> Self:
-        """With `torch.float8_e4m3fn` the large products are in float8, and all else in bfloat16."""
-        float8 = dtype == torch.float8_e4m3fn or (dtype is None and self.network.float8)
-        if float8 and not has_float8(torch.device(device)):
-            raise ModelError("float8 needs an NVIDIA GPU from Ada or Hopper on, with Triton. Use torch.bfloat16.")
-        if float8 and self.network.size.width % 16:
-            raise ModelError("float8 needs a network whose width divides by 16. Use torch.bfloat16.")
-        self.network.float8, dtype = float8, torch.bfloat16 if float8 else dtype
+        """With `torch.int8` or `torch.float8_e4m3fn`, only the layers' large products are in 8 bits."""
         release(self.network)
-        self.network.to(device=device, dtype=dtype)
+        dtype = place(self.network, torch.device(device), dtype)
         if self.autoencoder is not None:
             self.autoencoder.to(device, dtype)
         return self

@@ -146,8 +146,8 @@ def _nearest(path: Path) -> str:
     names = next(os.walk(missing.parent), ("", [], []))[1]
     if close := difflib.get_close_matches(missing.name, names, n=1):
         return f"Did you mean {missing.with_name(close[0]) / path.relative_to(missing)}?"
-    return "Check the path: `xyzflow status WORKDIR` lists every finished model's."
+    return "`xyzflow status WORKDIR` lists the finished models, and `xyzflow import-xar` makes one from xAR's."
 
 
 def _brief(error: Exception) -> str:
-    return str(error).partition("\n")[0] or type(error).__name__
+    return str(error).partition("\n")[0].removesuffix(": None.") or type(error).__name__

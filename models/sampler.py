@@ -10,7 +10,7 @@ from torch import Tensor
 from .allocator import keep_freed_memory
 from .cache import KVCache
 from .cuda.replay import Replay
-from .hardware import can_fuse, compute_dtype
+from .hardware import can_fuse, compute_dtype, tuned_cuda
 from .plan import Plan
 from .sampling import Trajectory, rollout
 from .transformer import Transformer
@@ -28,8 +28,9 @@ def draw(
     network: Transformer, plan: Plan, noise: Tensor, labels: Tensor, guidance: tuple[float, ...] | None
 ) -> Trajectory:
     rows, dtype = len(labels) * (1 if guidance is None else 2), compute_dtype(network.output.weight)
-    if not noise.is_cuda:
+    if noise.is_cpu:
         keep_freed_memory()
+    if not tuned_cuda(noise.device):
         return rollout(network, plan, KVCache(network, plan, rows), noise, labels, guidance)
 
     def states(noise: Tensor, labels: Tensor) -> Tensor:

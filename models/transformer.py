@@ -50,7 +50,6 @@ class Transformer(nn.Module):
         super().__init__()
         self.size, self.grid, self.classes = size, grid, classes
         self.recompute = False  # activation checkpointing, for the masked pass
-        self.may_compile = False  # for training on a GPU
         self.float8 = False  # for sampling on a GPU
         width = size.width
         self.class_embedding = nn.Embedding(classes + 1, width)
@@ -123,13 +122,10 @@ class Transformer(nn.Module):
     def leave(self, x: Tensor) -> Tensor:
         return self.output(self.output_norm(x)).float()
 
-    def allow_compiling(self) -> None:
-        self.may_compile = can_fuse(self.device)
-
     def compiles(self, blocks: Tensor) -> bool:
         """Whether a pass over `blocks` goes through compiled layers."""
         large = blocks.shape[:-1].numel() * self.size.width >= LEAST_VALUES
-        return self.may_compile and large and torch.is_grad_enabled()
+        return large and torch.is_grad_enabled() and can_fuse(blocks.device)
 
     def _layer(self, index: int, x: Tensor, modulation: Tensor, rotary: Tensor, attend: Attend) -> Tensor:
         layer = self.layers[index]

@@ -35,6 +35,8 @@ def unused(jobs: Sequence[Job]) -> list[tuple[Artifact, int, str]]:
         paths = [Path(source).expanduser().resolve() for source in named if source]
         used |= {(it.stage, it.key) for it in everything if it.folder.is_local and it.folder.path.resolve() in paths}
 
+    if everything and not any(artifact.manifest() for artifact in current.values()):
+        raise PipelineError(f"Nothing in {workdir} was made with this config. Name the configs whose work is to stay.")
     running = [artifact for artifact in everything if artifact.status().state == "running"]
     if running:
         raise PipelineError(f"{running[0].folder} is being made, and may be reading other artifacts. Try again later.")

@@ -154,6 +154,9 @@ def _run(standing: Standing, ranks: Ranks, flow_run: FlowRun | None, shards: ran
         ranks.wait()
         try:
             stage.run(Work(artifact, standing.inputs, ranks, tracker, shards))
+        except KeyboardInterrupt:
+            log.info("%s: interrupted. Finished work is kept.", stage.name)
+            raise
         except torch.OutOfMemoryError:
             remedy = SMALLER.get(stage.name, "Lower compute.micro_batch, or set compute.recompute=true")
             raise PipelineError(f"{stage.name} ran out of GPU memory. {remedy}, and run it again to go on.") from None

@@ -1,6 +1,5 @@
 """What every stage tells the runner, and what it is given."""
 
-import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -65,8 +64,7 @@ class Stage(ABC):
 
     def explain(self, other: Artifact, artifact: Artifact) -> str:
         """Why `other`, the nearest that exists, cannot stand for `artifact`."""
-        differences = [re.sub(r"\b([0-9a-f]{8})[0-9a-f]{8,}\b", r"\1", line) for line in other.differences(artifact)]
-        return f"settings differ ({'; '.join(differences)})"
+        return f"settings differ ({other.changes(artifact)})"
 
     def summary(self, artifact: Artifact) -> str:
         """What to show the user of a finished artifact."""

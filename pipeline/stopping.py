@@ -1,22 +1,37 @@
-"""Pre-emption: SIGTERM asks for a stop at the next point where nothing is lost."""
+"""Pre-emption: SIGTERM or Ctrl-C asks for a stop at the next point where nothing is lost."""
 
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 STOPPED = 128 + signal.SIGTERM
-"""The exit status after such a stop."""
+"""The exit status after such a stop by SIGTERM."""
+
+
+class StopRequest:
+    asked = False
+    by_keyboard = False
+
+    def ending(self) -> BaseException:
+        """What to raise once the work is safe."""
+        return KeyboardInterrupt() if self.by_keyboard else SystemExit(STOPPED)
+
+    def take(self, number: int, _frame: Any) -> None:
+        if number == signal.SIGINT and self.by_keyboard:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait
+        self.asked, self.by_keyboard = True, self.by_keyboard or number == signal.SIGINT
 
 
 @contextmanager
-def stop_requests() -> Iterator[threading.Event]:
-    asked = threading.Event()
-    if threading.current_thread() is not threading.main_thread():  # only it may handle signals
-        yield asked
-        return
-    previous = signal.signal(signal.SIGTERM, lambda *_: asked.set())
-    try:
-        yield asked
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+def stop_requests() -> Iterator[StopRequest]:
+    request = StopRequest()
+    with ExitStack() as stack:
+        for number in signal.SIGTERM, signal.SIGINT:
+            # Only the main thread may handle signals.
+            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) != signal.SIG_IGN:
+                stack.callback(signal.signal, number, signal.signal(number, request.take))
+        yield request
+    if request.asked:  # it came after the last look
+        raise request.ending()

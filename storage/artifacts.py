@@ -173,6 +173,10 @@ class Artifact:
         pairs = {name: (ours.get(name, "unset"), theirs.get(name, "unset")) for name in sorted(ours | theirs)}
         return [f"{name}: {here} -> {there}" for name, (here, there) in pairs.items() if here != there]
 
+    def changes(self, other: Artifact) -> str:
+        """The differences on one line, with digests cut short."""
+        return re.sub(r"\b([0-9a-f]{8})[0-9a-f]{8,}\b", r"\1", "; ".join(self.differences(other)))
+
     def _shards(self, manifest: Manifest) -> Shards | None:
         # Only in a complete artifact is a lost description damage. Otherwise the next run writes it again.
         present = is_store(self.folder) if manifest.complete else self.folder.exists(STORE)

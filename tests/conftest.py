@@ -7,6 +7,8 @@ from hypothesis import settings
 
 import xyzflow  # noqa: F401  (turns telemetry off before any test imports Prefect or MLflow)
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers share the cores
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)

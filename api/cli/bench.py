@@ -8,7 +8,7 @@ from typer import Option
 
 app = typer.Typer()
 
-MEASURES = "student,float8,images,teacher,dit-1,dit-25,generate,loss,regression,adversarial"
+MEASURES = "student,8-bit,images,teacher,dit-1,dit-25,generate,loss,regression,adversarial"
 
 
 @app.command()

@@ -43,7 +43,9 @@ def sample(
         out.parent.mkdir(parents=True, exist_ok=True)
         picture.save(out)
     except OSError as error:
-        raise PipelineError(f"Cannot write {out}: {error.strerror or error}. Choose another --out.") from None
+        raise PipelineError(
+            f"Cannot write {out}: {error.strerror or error} ({error.filename}). Choose another --out."
+        ) from None
     print(out)
 
 

@@ -36,14 +36,18 @@ def status(workdir: WorkdirArgument, as_json: Annotated[bool, Option("--json", h
     place = Workdir(workdir)
     if not place.folder.exists():
         raise PipelineError(f"{place} does not exist. Give the --workdir of a run.")
-    rows = [artifact.status() for artifact in place.artifacts() if artifact.stage in HELP]
+    artifacts = [artifact for artifact in place.artifacts() if artifact.stage in HELP]
+    rows = [artifact.status() for artifact in artifacts]
     if as_json:
         keys = ("stage", "state", "path", "done", "total")
         print(json.dumps([{key: getattr(row, key) for key in keys} for row in rows], indent=1))
         return
-    for row in rows:
+    for artifact, row in zip(artifacts, rows, strict=True):
         count = f"{row.done:,}/{row.total:,}" if row.total else ""
         print(f"{row.stage:<12}{row.state:<9}{count:>20}  {row.path}" + (f"\n    {row.error}" if row.error else ""))
+        first = next(other for other in artifacts if other.stage == artifact.stage)
+        if first is not artifact and artifact.settings:
+            print(f"    against {first.key}: {first.changes(artifact)}")
     if not rows:
         print(f"No stage has run in {place} yet.")
 

@@ -4,11 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d, conv_transpose2d, interpolate, pad
+from torch.nn.functional import conv2d, conv_transpose2d, pad
 
 from .norm_kernels import TILE, activate, settle
-
-TRANSPOSED = True
 
 
 def fits(module: Any) -> bool:
@@ -56,8 +54,6 @@ def _unbiased(convolution: nn.Conv2d, x: Tensor) -> Tensor:
 
 def _upsampled(convolution: nn.Conv2d, x: Tensor) -> Tensor:
     """Doubling the pixels and then a 3×3 convolution is one 4×4 transposed convolution, with 4/9 of the work."""
-    if not TRANSPOSED:
-        return _unbiased(convolution, interpolate(x, scale_factor=2.0))
     taps = pad(convolution.weight.float().flip(2, 3), (1, 1, 1, 1))
     taps = taps[:, :, 1:] + taps[:, :, :-1]
     weight = (taps[..., 1:] + taps[..., :-1]).transpose(0, 1).to(x.dtype, memory_format=torch.channels_last)

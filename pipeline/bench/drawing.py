@@ -10,6 +10,7 @@ from ...models.losses import regression_loss
 from ...models.model import Model
 from ...models.noise import balanced_labels, starting_noise
 from ...models.plan import plan
+from ...models.precision import EIGHT_BITS
 from . import flops
 from .meters import Reading, time_calls, weight_bytes
 from .workload import Workload
@@ -21,9 +22,9 @@ def student(work: Workload, batch: int) -> Reading:
     return _latents(work, work.student(work.dtype), batch, batch, flops.student(work))
 
 
-def float8(work: Workload, batch: int) -> Reading:
+def eight_bits(work: Workload, batch: int) -> Reading:
     return _latents(
-        work, work.student(work.dtype).to(work.device, torch.float8_e4m3fn), batch, batch, flops.student(work)
+        work, work.student(work.dtype).to(work.device, EIGHT_BITS[work.device.type]), batch, batch, flops.student(work)
     )
 
 
@@ -43,7 +44,6 @@ def loss(work: Workload, batch: int) -> Reading:
     """The regression loss and its gradient, with no store and no optimiser."""
     model, labels = work.student(torch.float32), balanced_labels(range(batch), work.classes).to(work.device)
     network, shape = model.network.requires_grad_(), (batch, work.grid.patch_tokens, work.grid.token_channels)
-    network.allow_compiling()
     keep_freed_memory()
     trajectory = [[torch.randn(shape, device=work.device) for _ in times] for times in model.schedule.times]
 

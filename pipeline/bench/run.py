@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from ...models.errors import ModelError
-from ...models.hardware import best_device, best_dtype
+from ...models.hardware import TUNED_CUDA, best_device, best_dtype, tuned_cuda
 from ...models.transformer import SIZES
 from ..errors import PipelineError
 from .meters import product_rate
@@ -34,7 +34,7 @@ class Measure:
 
 MEASURES = {
     "student": Measure("drawing.student", (1, 8), (1, 64, 256)),
-    "float8": Measure("drawing.float8", (), (256,)),
+    "8-bit": Measure("drawing.eight_bits", (8,), (256,)),
     "images": Measure("drawing.images", (1, 8), (1, 64, 256)),
     "teacher": Measure("drawing.teacher", (1, 4), (1, 128)),
     "dit-1": Measure("drawing.peer_step", (1, 4), (1, 64), sized=False),
@@ -105,7 +105,7 @@ def _batches(text: str | None) -> list[int]:
 
 def _hardware(device: torch.device) -> str:
     if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
+        return torch.cuda.get_device_name(device) + f", {TUNED_CUDA}=1" * tuned_cuda(device)
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
     return f"{name[1] if name else platform.machine()}, {torch.get_num_threads()} threads"

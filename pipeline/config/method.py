@@ -103,5 +103,4 @@ class Compute(Section):
     processes: Whole = Field(1, ge=1, le=1024, description="Processes that a flow launches for a stage")
     micro_batch: BatchSize | None = Field(None, description="Samples a process holds at once; gradients accumulate")
     recompute: bool = Field(False, description="Activation checkpointing: less memory, a third more time")
-    compile: bool = Field(True, description="Compile the layers when training a large model on a GPU")
     fan_out: Whole = Field(1, ge=1, le=1024, description="Prefect runs over which a deployment spreads generation")

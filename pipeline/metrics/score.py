@@ -86,7 +86,9 @@ def _side(source: str) -> int:
             raise PipelineError(f"Cannot read {error.filename or source}: {error.strerror}.") from None
     sides = {side for size in sizes for side in size}
     if len(sides) != 1:
-        raise PipelineError(f"The images in {source} are not squares of one size. Give the size to compare them at.")
+        raise PipelineError(
+            f"The images in {source} are not squares of one size. Give the size to compare them at: --size."
+        )
     return sides.pop()
 
 

@@ -3,7 +3,7 @@ data:
   source: imagenet/train
   flip: true
 teacher:
-  source: teachers/xar-b
+  source: ./teachers/xar-b
 student:
   schedule: [5, 4, 3, 2]
 generate:

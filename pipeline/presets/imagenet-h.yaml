@@ -1,7 +1,7 @@
 # The paper's recipe with xAR-H as the teacher.
 preset: imagenet-b
 teacher:
-  source: teachers/xar-h
+  source: ./teachers/xar-h
 compute:
   micro_batch: 16
   recompute: true

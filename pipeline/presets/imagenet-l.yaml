@@ -1,6 +1,6 @@
 # The paper's recipe with xAR-L as the teacher.
 preset: imagenet-b
 teacher:
-  source: teachers/xar-l
+  source: ./teachers/xar-l
 compute:
   micro_batch: 16

@@ -36,8 +36,6 @@ class Objective(ABC):
 
     def __init__(self, model: Model, settings: Training, config: Config, ranks: Ranks) -> None:
         model.network.to(ranks.device).recompute = config.compute.recompute
-        if config.compute.compile:
-            model.network.allow_compiling()
         self.model, self.network, self.settings = model, model.network, settings
         self.seed, self.ranks = config.seed, ranks
         self.micro_batch = config.compute.micro_batch or (

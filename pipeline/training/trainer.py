@@ -17,7 +17,7 @@ from ..errors import PipelineError
 from ..pictures import picture_grid, showcase_labels
 from ..progress import progress
 from ..stage import Work, differ_only_in_steps
-from ..stopping import STOPPED, stop_requests
+from ..stopping import stop_requests
 from .average import Average
 from .objective import Batch, Objective, Stateful
 from .optimiser import Diverged
@@ -41,10 +41,10 @@ class Trainer:
         self._resume()
         if self.done == 0:
             self._validate()  # the curves' and pictures' starting point, and a candidate for the best weights
-        with stop_requests() as asked, progress(self.name, settings.steps, self.done, self.ranks.first) as bar:
+        with stop_requests() as request, progress(self.name, settings.steps, self.done, self.ranks.first) as bar:
             window: list[dict[str, float]] = []
             for batch, started in self._batches():
-                figures, stop = self._step(batch, started, asked.is_set())
+                figures, stop = self._step(batch, started, request.asked)
                 bar.advance(loss=figures["loss"])
                 window.append(figures)
                 if self.done % settings.log_every == 0 or self.done == settings.steps:
@@ -58,7 +58,7 @@ class Trainer:
                     log.warning(
                         "%s: stopped at step %d, with a checkpoint. Run it again to go on.", self.name, self.done
                     )
-                    raise SystemExit(STOPPED)
+                    raise request.ending()
         if settings.steps % settings.validate_every:
             self._validate()  # after the checkpoint, since a longer run that starts from it would not validate here
         if self.ranks.first:

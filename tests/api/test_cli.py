@@ -7,6 +7,8 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from xyzflow.cli import app
+from xyzflow.models.errors import ModelError
+from xyzflow.pipeline.errors import PipelineError
 
 
 def command(*words):
@@ -76,3 +78,20 @@ def test_help_and_status_import_nothing_heavy(trained):
         assert result.returncode == 0
         assert "typer" in imported
         assert not imported & {"torch", "numpy", "zarr", "mlflow", "prefect", "diffusers"}
+
+
+def test_status_tells_two_runs_of_a_stage_apart(trained):
+    command("distill", "smoke", "--workdir", trained, "--set", "distill.steps=21")
+    assert command("status", trained).stdout.splitlines()[-1].endswith("distill.steps: 20 -> 21")
+
+
+def test_clean_refuses_a_config_that_made_nothing_here(trained):
+    with pytest.raises(PipelineError, match="was made with this config"):
+        command("clean", "digits", "--workdir", trained, "--delete")
+    assert list(trained.glob("prepare/*/manifest.json"))
+
+
+def test_a_missing_imagenet_teacher_points_to_the_import_and_not_to_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ModelError, match=r"no folder teachers/xar-b.*import-xar"):
+        command("teacher", "imagenet-b", "--workdir", "runs")

@@ -84,7 +84,7 @@ def test_a_signal_ends_the_run_command_and_its_server(terminal, number, code):
         assert process.wait(60) == code
         terminal.until(lambda: not terminal.survivors(family), 60)
     assert "Traceback" not in process.log.read_text()
-    assert checkpointed(terminal, number.name) or number != signal.SIGTERM
+    assert checkpointed(terminal, number.name) or number == signal.SIGKILL
 
 
 def test_generation_spreads_over_workers_that_join_and_die(terminal, services):

@@ -14,6 +14,8 @@ from xyzflow.models import attention, products
 from xyzflow.models.cache import KVCache
 from xyzflow.models.context import Context
 from xyzflow.models.grid import Grid
+from xyzflow.models.hardware import TUNED_CUDA, best_dtype, can_fuse, tuned_cuda
+from xyzflow.models.model import Model
 from xyzflow.models.plan import plan
 from xyzflow.models.sampling import result, rollout
 from xyzflow.models.schedule import Schedule, uniform_times
@@ -76,3 +78,22 @@ def test_the_gpu_kernels_give_the_plain_results_in_tritons_interpreter():
     errors = list(map(float, output.split()))
     assert len(errors) == 4
     assert max(errors) < 1e-4
+
+
+def test_the_tuned_cuda_paths_are_off_unless_asked_for(monkeypatch):
+    gpu = torch.device("cuda")
+    monkeypatch.delenv(TUNED_CUDA, raising=False)
+    assert not tuned_cuda(gpu) and not can_fuse(gpu)
+    monkeypatch.setenv(TUNED_CUDA, "1")
+    assert tuned_cuda(gpu) and not tuned_cuda(torch.device("cpu"))
+
+
+@pytest.mark.skipif(not products.has_int8(torch.device("cpu")), reason="this CPU has no int8 products")
+def test_int8_draws_nearly_the_same_for_any_batch_and_leaves_the_weights_whole(random_network):
+    model = Model(random_network(GRID, Size(32, 2, 2)), CALLS.schedule, Context(True, True), ("a", "b", "c"))
+    noise = torch.randn(2, *GRID.shape, generator=torch.Generator().manual_seed(0))
+    plain = model.to("cpu", best_dtype(torch.device("cpu"))).sample_latents(LABELS, noise)
+    coarse = model.to("cpu", torch.int8).sample_latents(LABELS, noise)
+    assert 0 < (coarse - plain).norm() < 0.05 * plain.norm()
+    assert (model.sample_latents(LABELS, noise, batch_size=1) - coarse).norm() < 0.02 * plain.norm()
+    assert torch.equal(model.to("cpu").sample_latents(LABELS, noise), plain)

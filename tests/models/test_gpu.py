@@ -11,7 +11,7 @@ from xyzflow.models import sampler
 from xyzflow.models.autoencoder import Autoencoder
 from xyzflow.models.context import Context
 from xyzflow.models.grid import Grid
-from xyzflow.models.hardware import can_fuse, has_float8
+from xyzflow.models.hardware import TUNED_CUDA, can_fuse, has_float8
 from xyzflow.models.losses import regression_loss
 from xyzflow.models.model import Model
 from xyzflow.models.schedule import Schedule
@@ -27,6 +27,11 @@ SHAPES = {
     "digits": (Size(96, 4, 4), Grid(1, 8, 2, 2)),
     "100 tokens a patch": (Size(64, 1, 2), Grid(2, 20, 10)),
 }
+
+
+@pytest.fixture(autouse=True)
+def tuned(monkeypatch):
+    monkeypatch.setenv(TUNED_CUDA, "1")
 
 
 @pytest.fixture
@@ -53,6 +58,14 @@ def error(result, expected):
 
 def on_gpu(model, dtype=None):
     return replace(model, network=deepcopy(model.network)).to("cuda", dtype)
+
+
+@pytest.mark.parametrize("context", CONTEXTS, ids=str)
+def test_the_default_path_draws_what_the_cpu_does(build, context, monkeypatch):
+    monkeypatch.delenv(TUNED_CUDA)
+    model = build(context=context)
+    assert error(latents(on_gpu(model)), latents(model)) < 1e-4
+    assert error(latents(on_gpu(model, torch.bfloat16)), latents(model)) < 3e-2
 
 
 def test_triton_runs_here():
@@ -182,8 +195,7 @@ def test_training_finds_the_float32_gradient(build, monkeypatch, compile, recomp
     model = build("odd MLP, heads of 80")
     gpu = on_gpu(model)
     gpu.network.recompute = recompute
-    if compile:
-        gpu.network.allow_compiling()
+    monkeypatch.setenv(TUNED_CUDA, str(int(compile)))
     trajectory = [[torch.randn(3, 64, 4) for _ in times] for times in model.schedule.times]
     for network in model.network.requires_grad_(), gpu.network.requires_grad_():
         states = [[state.to(network.device) for state in patch] for patch in trajectory]

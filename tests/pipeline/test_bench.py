@@ -10,6 +10,7 @@ from xyzflow.cli import bench as cli
 from xyzflow.models.cache import KVCache
 from xyzflow.models.grid import Grid
 from xyzflow.models.plan import plan
+from xyzflow.models.products import has_int8
 from xyzflow.models.sampling import rollout
 from xyzflow.models.transformer import SIZES, Size
 from xyzflow.pipeline.bench import command, flops, stages
@@ -33,7 +34,7 @@ def test_every_measure_runs_and_the_figures_agree():
     record = json.loads(report.json())
     rows = {row["measure"]: row for row in record["rows"]}
     assert list(MEASURES) == cli.MEASURES.split(",")
-    assert set(MEASURES) - set(rows) == set(record["skipped"]) == {"float8"}
+    assert set(MEASURES) - set(rows) == set(record["skipped"]) == (set() if has_int8(CPU) else {"8-bit"})
     for row in rows.values():
         assert row["share_of_limit"] == pytest.approx(row["flops"] * row["per_second"] / 1e11)
         assert row["peak_bytes"] > 0

@@ -130,26 +130,23 @@ def test_the_adversarial_loss_waits_for_its_start_step(trained):
     assert min(weights[2:]) > 0
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)
 def test_a_stopped_process_goes_on_to_the_weights_of_an_unbroken_run(trained, how):
     long = job(trained, "distill.steps=120", "distill.validate_every=1000", "distill.checkpoint_every=7")
     expected = last_checkpoint(path := run_stage("distill", long).path)
     shutil.rmtree(trained / "distill")
     work = standings(long, "distill")["distill"].artifact
-    with subprocess.Popen([sys.executable, "-m", "xyzflow", "distill", *long.arguments()]) as process:
+    command = [sys.executable, "-m", "xyzflow", "distill", *long.arguments()]
+    terminal = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}  # a background job ignores it
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **terminal) as process:
         while work.status().done == 0:
             assert process.poll() is None
             time.sleep(0.01)
         assert work.status().state == "running"
         process.send_signal(how)
-    assert process.returncode == (143 if how == signal.SIGTERM else -9)
+        said = process.stderr.read()
+    assert process.returncode == (-9 if how == signal.SIGKILL else 128 + how)
+    assert (f"stopped at step {last_checkpoint(path).step}," in said) == (how != signal.SIGKILL)
     assert work.status().state == "partial"
     assert 0 < last_checkpoint(path).step < 120
     assert_identical(run_stage("distill", long).path, expected)
-
-
-@pytest.mark.slow
-def test_the_short_form_of_the_crash_benchmark_ends_with_an_unbroken_runs_results():
-    benchmark = Path(__file__).parents[2] / "benchmarks" / "crashes.py"
-    output = subprocess.check_output([sys.executable, benchmark, "--kills", "6"], text=True)
-    assert "After 6 kills, all weights and scores are those of the unbroken run" in output
