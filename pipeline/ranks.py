@@ -1,4 +1,4 @@
-"""The processes that share a stage. accelerate reads what torchrun, `accelerate launch` or Slurm has set."""
+"""The processes that share a stage. accelerate reads what torchrun or `accelerate launch` has set."""
 
 import os
 from datetime import timedelta

@@ -157,7 +157,7 @@ class Artifact:
                 manifest.digest = digest or content_hash(manifest.files or [self.key, reached])
 
     def check(self) -> None:
-        """Refuse a recorded file that has changed, or a finished store that lacks a shard."""
+        """Refuse a recorded file that has changed, or a finished store with a missing or damaged shard."""
         manifest = self.manifest()
         if manifest is None:
             raise StorageError(f"{self.folder} does not exist. Run the {self.stage} stage first.")
@@ -166,6 +166,7 @@ class Artifact:
                 raise damaged(self.folder, name, problem)
         if manifest.complete and (shards := self._shards(manifest)):
             shards.require(manifest.total)
+            shards.check_if_small()
 
     def differences(self, other: Artifact) -> list[str]:
         """Each setting that differs, as "name: its value here -> its value in `other`"."""

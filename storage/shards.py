@@ -18,6 +18,7 @@ from .leases import in_turn
 
 STORE = "store.json"
 RECORDS = "records"
+SMALL_BYTES, SMALL_SHARDS = 256 * 2**20, 256
 
 
 class Record(NamedTuple):
@@ -127,6 +128,28 @@ class Shards:
         if missing := self.missing(count):
             others = f", and so are {len(missing) - 1:,} more" if missing[1:] else ""
             raise self.damaged(missing[0], self.file_of(missing[0]), f"is missing or has the wrong size{others}")
+
+    def fault(self, records: list[Record]) -> tuple[str, str] | None:
+        """A shard's first file that fails its checksum, and how. After a kill in a top-up, either record serves."""
+        versions = defaultdict(list)
+        for record in records:
+            try:
+                for name, expected in self.contents([record])[0]["files"].items():
+                    versions[name].append(expected)
+            except DamageError:
+                return record.name, "has an unreadable record"
+        for name, allowed in versions.items():
+            if self.folder.fingerprint(name) not in allowed:
+                return name, str(self.folder.problem(name, allowed[-1]))
+        return None
+
+    def check_if_small(self) -> None:
+        """A large store's rows are checked only as they are read, so that a resume starts at once."""
+        records = self.records()
+        if len(records) <= SMALL_SHARDS and sum(own[0].bytes for own in records.values()) <= SMALL_BYTES:
+            for shard, own in records.items():
+                if fault := self.fault(own):
+                    raise self.damaged(shard, *fault)
 
     def file_of(self, shard: int) -> str:
         """The name of a shard's main file, if a record still gives it, and otherwise that file's folder."""

@@ -14,7 +14,7 @@ from .errors import DamageError, StorageError
 from .folder import Folder
 from .leases import Lease
 from .manifest import MANIFEST, Manifest
-from .shards import STORE, Record, Shards, is_store
+from .shards import STORE, Shards, is_store
 
 log = logging.getLogger(__name__)
 
@@ -113,24 +113,10 @@ def _inspect_store(folder: Folder, manifest: Manifest) -> Iterator[Finding]:
     for shard, name, _ in shards.files():
         files[shard].append(name)
     for shard in sorted(records):
-        if damage := _inspect_shard(shards, shard, records[shard]):
+        if fault := shards.fault(records[shard]):
             reported.add(shard)
+            damage = Damage(str(folder / fault[0]), f"shard {shard} {fault[1]}")
             yield damage, [*(record.name for record in records[shard]), *files[shard]]
     if manifest.complete and shards.kind:
         for shard in sorted(set(shards.missing(manifest.total)) - reported):
             yield Damage(str(folder / shards.file_of(shard)), f"shard {shard} is missing or incomplete"), []
-
-
-def _inspect_shard(shards: Shards, shard: int, records: list[Record]) -> Damage | None:
-    """A kill during a top-up leaves two records, and each file may match either."""
-    versions = defaultdict(list)
-    for record in records:
-        try:
-            for name, expected in shards.contents([record])[0]["files"].items():
-                versions[name].append(expected)
-        except DamageError:
-            return Damage(str(shards.folder / record.name), f"the record of shard {shard} is unreadable")
-    for name, allowed in versions.items():
-        if shards.folder.fingerprint(name) not in allowed:
-            return Damage(str(shards.folder / name), f"shard {shard} {shards.folder.problem(name, allowed[-1])}")
-    return None

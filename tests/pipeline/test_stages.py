@@ -81,13 +81,19 @@ def test_a_rerun_makes_only_the_missing_shard(trained):
     np.testing.assert_array_equal(TrajectoryStore.open(store).read(np.arange(64))[0], content)
 
 
-def test_nothing_trains_on_a_flipped_bit(trained):
+@pytest.mark.parametrize("small", [True, False])
+def test_nothing_trains_on_a_flipped_bit(trained, monkeypatch, small):
+    """A small store is refused for any bit, here one of Zarr's index. A large one is when the bit's row is read."""
+    if not small:
+        monkeypatch.setattr("xyzflow.storage.shards.SMALL_BYTES", 0)
     shard = max(stamps(folder(trained, "generate")))
-    shard.write_bytes(bytes(byte ^ (index == 100) for index, byte in enumerate(shard.read_bytes())))
+    shard.write_bytes(
+        bytes(byte ^ (index == (100 if small else 2000)) for index, byte in enumerate(shard.read_bytes()))
+    )
     changed = job(trained, "distill.lr=1e-4")
     with pytest.raises(StorageError, match="--repair"):
         run_stage("distill", changed)
-    assert changed.workdir.artifacts("distill")[-1].status().state == "failed"
+    assert changed.workdir.artifacts("distill")[-1].status().state == ("complete" if small else "failed")
     assert len(verify(trained, repair=True)) == 1
     assert run_stage("distill", changed, with_inputs=True).action == "ran"
 
