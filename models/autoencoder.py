@@ -26,8 +26,8 @@ _LEVELS = {
 }
 """diffusers' deterministic image autoencoders, each with the setting that lists its resolutions."""
 
-BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**21}
-"""Pixels that pass through at once: 4 or 32 images of 256×256, which need about 0.25 GB each."""
+BATCH_PIXELS = {"cpu": 2**16, "cuda": 2**21}
+"""Pixels that pass through at once: 1 or 32 images of 256×256, which need about 0.25 GB each."""
 
 
 class AutoencoderFacts(NamedTuple):
