@@ -32,3 +32,5 @@ deployments:
     entrypoint: xyzflow.flows.stages.evaluate
   - <<: *deployment
     entrypoint: xyzflow.flows.stages.generate_shards
+  - <<: *deployment
+    entrypoint: xyzflow.flows.studies.sweep

@@ -12,10 +12,11 @@ from prefect.workers.process import ProcessWorker
 
 from .end_to_end import pipeline
 from .stages import FLOWS, generate_shards
+from .studies import sweep
 
 NAME = POOL = "xyzflow"
 
-DEPLOYED = [pipeline, *FLOWS.values(), generate_shards]
+DEPLOYED = [pipeline, *FLOWS.values(), generate_shards, sweep]
 
 
 def register() -> None:

@@ -70,7 +70,7 @@ def opened(config: str, workdir: str, overrides: Sequence[str], name: str) -> Jo
     return job
 
 
-def _flow_run() -> FlowRun:
+def current_run() -> FlowRun:
     context = FlowRunContext.get()
     assert context is not None and context.flow_run is not None
     return FlowRun(str(context.flow_run.id), url_for(context.flow_run))
@@ -88,9 +88,9 @@ def _run(name: str, config: str, workdir: str, overrides: Sequence[str], with_in
             )
         result_of(FLOWS[earlier], config, workdir, overrides)
     if name == "generate" and job.config.compute.fan_out > 1 and runtime.deployment.id and has_work(name, job):
-        outcome = spread(job, _flow_run())
+        outcome = spread(job, current_run())
     else:
-        outcome = launch(name, job, _flow_run())
+        outcome = launch(name, job, current_run())
     if outcome.summary:
         relay(logging.INFO, outcome.summary)
     return outcome
@@ -130,5 +130,5 @@ def generate_shards(config: str, workdir: str, start: int, stop: int, overrides:
     """One worker's part of generation: the shards from `start` up to, not with, `stop`."""
     shards = range(start, stop)
     return concluded(
-        lambda: launch("generate", opened(config, workdir, overrides, "generate"), _flow_run(), shards), _described
+        lambda: launch("generate", opened(config, workdir, overrides, "generate"), current_run(), shards), _described
     )

@@ -8,11 +8,13 @@ MOST_KEYS = 2048
 """Up to here a CPU is faster with two plain products than with torch's fused kernel, and the scores fit its memory."""
 CHUNK_VALUES = 2**20
 """Keys that a CPU takes at a time when sampling, so that they and their scores stay in its cache."""
+_AMX = torch.cpu._is_amx_tile_supported()  # with it the fused kernel is faster at sampling large patches
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None = None) -> Tensor:
     """`bias`, (query, key), is added to the scores: 0 where a key is seen, and −∞ where not."""
-    if queries.device.type != "cpu" or keys.shape[2] > MOST_KEYS:
+    tiled = _AMX and queries.dtype == torch.bfloat16 and queries.shape[2] >= 64 and bias is None
+    if queries.device.type != "cpu" or keys.shape[2] > MOST_KEYS or tiled:
         return scaled_dot_product_attention(queries, keys, values, None if bias is None else bias.to(queries.dtype))
     queries, rows = queries * queries.shape[-1] ** -0.5, max(1, CHUNK_VALUES // keys[0].numel())
     if torch.is_grad_enabled() or rows >= len(keys):

@@ -37,8 +37,8 @@ def has_float8(device: torch.device) -> bool:
 
 
 def tuned_cuda(device: torch.device) -> bool:
-    """Triton kernels, CUDA graphs and compiled training are off unless asked for: they have not run on a GPU."""
-    return device.type == "cuda" and os.environ.get(TUNED_CUDA) == "1"
+    """Triton kernels, CUDA graphs and compiled training are on, unless the variable is 0."""
+    return device.type == "cuda" and os.environ.get(TUNED_CUDA) != "0"
 
 
 def can_fuse(device: torch.device) -> bool:

@@ -16,7 +16,7 @@ def place(network: Transformer, device: torch.device, dtype: torch.dtype | None)
     if int8 and not has_int8(device):
         raise ModelError("int8 needs an x86 CPU with AVX-512 VNNI. Leave the dtype out, or use torch.bfloat16.")
     if float8 and not has_float8(device):
-        raise ModelError(f"float8 needs {TUNED_CUDA}=1 and an NVIDIA GPU from Ada on. Or use torch.bfloat16.")
+        raise ModelError(f"float8 needs an NVIDIA GPU from Ada on, and no {TUNED_CUDA}=0. Or use torch.bfloat16.")
     if float8 and network.size.width % 16:
         raise ModelError("float8 needs a network whose width divides by 16. Use torch.bfloat16.")
     dtype = best_dtype(device) if int8 or float8 else dtype

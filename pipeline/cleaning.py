@@ -9,17 +9,19 @@ from .errors import PipelineError
 from .job import Job
 from .runner import STAGES, standings
 from .stage import differ_only_in_steps
+from .sweep.cells import STAGE, Sweep
 
 
-def unused(jobs: Sequence[Job]) -> list[tuple[Artifact, int, str]]:
+def unused(jobs: Sequence[Job], sweeps: Sequence[Sweep] = ()) -> list[tuple[Artifact, int, str]]:
     """Each with its size in bytes and the reason. When in doubt, an artifact counts as used."""
     workdir = jobs[0].workdir
     if not workdir.folder.exists():
         raise PipelineError(f"{workdir} does not exist. Give the --workdir of a run.")
     everything = workdir.artifacts()
-    used: set[tuple[str, str]] = set()
+    used = {(STAGE, sweep.artifact().key) for sweep in sweeps}
     current: dict[str, Artifact] = {}
-    for job in jobs:
+    known = False
+    for job in [*(cell.job for sweep in sweeps for cell in sweep.cells), *jobs]:
         for name in STAGES:
             standing = standings(job, name).get(name)
             if standing is None:
@@ -27,7 +29,7 @@ def unused(jobs: Sequence[Job]) -> list[tuple[Artifact, int, str]]:
             if standing.artifact is None:  # its key is unknown until its inputs are there, as after a repair
                 used |= {(other.stage, other.key) for other in everything if other.stage == name}
                 continue
-            current[name] = standing.artifact
+            current[name], known = standing.artifact, known or standing.artifact.manifest() is not None
             used.add((name, standing.artifact.key))
             if not standing.finished:  # it will go on from a shorter run's checkpoint
                 used |= {(name, other.key) for other in everything if differ_only_in_steps(other, standing.artifact)}
@@ -35,7 +37,7 @@ def unused(jobs: Sequence[Job]) -> list[tuple[Artifact, int, str]]:
         paths = [Path(source).expanduser().resolve() for source in named if source]
         used |= {(it.stage, it.key) for it in everything if it.folder.is_local and it.folder.path.resolve() in paths}
 
-    if everything and not any(artifact.manifest() for artifact in current.values()):
+    if everything and not known:
         raise PipelineError(f"Nothing in {workdir} was made with this config. Name the configs whose work is to stay.")
     running = [artifact for artifact in everything if artifact.status().state == "running"]
     if running:
@@ -58,6 +60,8 @@ def remove(artifact: Artifact) -> None:
 
 
 def _reason(artifact: Artifact, current: Artifact | None, job: Job) -> str:
+    if artifact.stage == STAGE:
+        return f"no --study keeps this report of {artifact.settings['study']}, or its cells"
     if current is None:
         return "this stage is skipped" if artifact.stage in STAGES else "no current evaluation reads it"
     return STAGES[artifact.stage](job).explain(artifact, current)

@@ -25,5 +25,5 @@ class Job:
         changes = [word for override in self.overrides for word in ("--set", override)]
         return [self.source, "--workdir", str(self.workdir.folder), *changes]
 
-    def command(self, name: str) -> str:
-        return shlex.join(["xyzflow", name, *self.arguments()])
+    def command(self, name: str, *options: str) -> str:
+        return shlex.join(["xyzflow", name, *self.arguments(), *options])

@@ -10,13 +10,17 @@ from torch.nn.functional import pad
 SMALLEST_TILE = 48
 
 
+def enlarged(images: Tensor, least: int) -> Tensor:
+    """An RGB copy on the CPU, with a side of `least` or more and no smoothing."""
+    zoom = math.ceil(least / images.shape[-1])
+    return images.cpu().expand(-1, 3, -1, -1).repeat_interleave(zoom, 2).repeat_interleave(zoom, 3)
+
+
 def picture_grid(images: Tensor, columns: int | None = None) -> Image.Image:
-    """From uint8 (N, C, H, W). Small images are enlarged without smoothing."""
+    """From uint8 (N, C, H, W)."""
     count = len(images)
     columns = min(count, columns or (count if count <= 10 else math.ceil(math.sqrt(count))))
-    zoom = math.ceil(SMALLEST_TILE / images.shape[-1])
-    tiles = images.cpu().expand(-1, 3, -1, -1).repeat_interleave(zoom, 2).repeat_interleave(zoom, 3)
-    tiles = pad(tiles, (1, 1, 1, 1, 0, 0, 0, -count % columns), value=255)
+    tiles = pad(enlarged(images, SMALLEST_TILE), (1, 1, 1, 1, 0, 0, 0, -count % columns), value=255)
     rows = [torch.cat(list(row), dim=2) for row in tiles.split(columns)]
     return Image.fromarray(torch.cat(rows, dim=1).permute(1, 2, 0).contiguous().numpy())
 

@@ -3,6 +3,7 @@
 import textwrap
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from torch import Tensor
@@ -60,18 +61,21 @@ def quality_against_time(results: Results) -> Figure:
         else:
             label = f"{row.name}, {row.steps} steps: {distance:.2f}"
             axes.plot(seconds, distance, "osD^"[number % 4], color=colour, markersize=9, label=label)
-    axes.set(
-        xscale="log", xlabel=f"seconds per image\n{results.timing}", ylabel=f"{results.distance} (lower is better)"
-    )
+    label_seconds(axes)
+    axes.set(xlabel=f"seconds per image\n{results.timing}", ylabel=f"{results.distance} (lower is better)")
+    axes.set_ylim(bottom=0)
+    lines = axes.get_lines()  # named one by one, or a label that starts with _ would be left out
+    figure.legend(lines, [str(line.get_label()) for line in lines], loc="outside right center", fontsize=9)
+    return figure
+
+
+def label_seconds(axes: Axes) -> None:
+    axes.set_xscale("log")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda seconds, _: f"{seconds:g}"))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.margins(0.12)
-    axes.set_ylim(bottom=0)
     axes.grid(alpha=0.3)
-    lines = axes.get_lines()  # named one by one, or a label that starts with _ would be left out
-    figure.legend(lines, [str(line.get_label()) for line in lines], loc="outside right center", fontsize=9)
-    return figure
 
 
 def _title(figure: Figure, results: Results, width: int) -> None:

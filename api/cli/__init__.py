@@ -7,7 +7,7 @@ import sys
 import typer
 
 from ..pipeline.errors import USER_ERRORS
-from . import bench, models, stages, workdir
+from . import bench, models, stages, studies, workdir
 
 app = typer.Typer(
     help="Distil a 50-step image generator into one that draws patch by patch in 5, 4, 3 and 2 steps.",
@@ -17,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (stages, workdir, models, bench):
+for group in (stages, studies, workdir, models, bench):
     app.add_typer(group.app)
 
 

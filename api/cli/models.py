@@ -19,15 +19,16 @@ def sample(
     seed: int = 0,
     repeat: Annotated[int, Option(min=1, max=1000, help="Images for each label.")] = 1,
     guidance: Annotated[float | None, Option(help="For a teacher; a student has it built in.")] = None,
-    out: Annotated[Path, Option(help="The picture to write.")] = Path("grid.png"),
+    out: Annotated[Path, Option(help="The picture to write. A .gif shows every step.")] = Path("grid.png"),
 ) -> None:
     """Draw images into one picture."""
     from PIL import Image
 
-    if Image.registered_extensions().get(out.suffix.lower()) not in ("PNG", "JPEG", "WEBP"):
-        raise PipelineError(f"--out must end in .png, .jpg or .webp, unlike {out}.")
+    if (kind := Image.registered_extensions().get(out.suffix.lower())) not in ("PNG", "JPEG", "WEBP", "GIF"):
+        raise PipelineError(f"--out must end in .png, .jpg, .webp or .gif, unlike {out}.")
     from .. import load
     from ..models.hardware import best_device, best_dtype
+    from ..pipeline.animation import denoising
     from ..pipeline.pictures import picture_grid, showcase_labels
 
     device = best_device()
@@ -38,10 +39,12 @@ def sample(
     else:
         asked = [label for label in labels.split(",") if label.strip()]
         columns = len(asked) if repeat > 1 and len(asked) > 1 else 0
-    picture = picture_grid(loaded.sample(asked * repeat, seed, guidance=guidance), columns)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        picture.save(out)
+        if kind == "GIF":
+            out.write_bytes(denoising(loaded, asked * repeat, seed, guidance, columns))
+        else:
+            picture_grid(loaded.sample(asked * repeat, seed, guidance=guidance), columns).save(out)
     except OSError as error:
         raise PipelineError(
             f"Cannot write {out}: {error.strerror or error} ({error.filename}). Choose another --out."

@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from ..pipeline.errors import PipelineError
-from .options import ConfigName, Overrides, WorkdirArgument, WorkdirOption
+from .options import ConfigName, Overrides, Seeds, WorkdirArgument, WorkdirOption
 from .stages import HELP
 
 app = typer.Typer()
@@ -36,7 +36,7 @@ def status(workdir: WorkdirArgument, as_json: Annotated[bool, Option("--json", h
     place = Workdir(workdir)
     if not place.folder.exists():
         raise PipelineError(f"{place} does not exist. Give the --workdir of a run.")
-    artifacts = [artifact for artifact in place.artifacts() if artifact.stage in HELP]
+    artifacts = [artifact for artifact in place.artifacts() if artifact.stage in (*HELP, "sweep")]
     rows = [artifact.status() for artifact in artifacts]
     if as_json:
         keys = ("stage", "state", "path", "done", "total")
@@ -77,6 +77,8 @@ def clean(
     configs: Annotated[list[str], Argument(metavar="CONFIG...", help="The configs whose work is to be kept.")],
     workdir: WorkdirOption,
     overrides: Overrides = None,
+    study: Annotated[list[str] | None, Option(metavar="NAME|FILE", help="Keep this study too. Repeatable.")] = None,
+    seeds: Seeds = None,
     delete: Annotated[bool, Option("--delete", help="Delete what is listed.")] = False,
 ) -> None:
     """List the artifacts that these configs no longer use."""
@@ -84,8 +86,10 @@ def clean(
 
     from ..pipeline.cleaning import remove, unused
     from ..pipeline.job import Job
+    from ..pipeline.sweep.cells import Sweep
 
-    found = unused([Job.open(config, workdir, overrides or ()) for config in configs])
+    jobs = [Job.open(config, workdir, overrides or ()) for config in configs]
+    found = unused(jobs, [Sweep.open(job, source, seeds) for job in jobs for source in study or ()])
     for artifact, size, why in found:
         print(f"{decimal(size):>10}  {artifact.folder}  {why}")
         if delete:

@@ -105,7 +105,7 @@ def _batches(text: str | None) -> list[int]:
 
 def _hardware(device: torch.device) -> str:
     if device.type == "cuda":
-        return torch.cuda.get_device_name(device) + f", {TUNED_CUDA}=1" * tuned_cuda(device)
+        return torch.cuda.get_device_name(device) + f", {TUNED_CUDA}=0" * (not tuned_cuda(device))
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
     return f"{name[1] if name else platform.machine()}, {torch.get_num_threads()} threads"

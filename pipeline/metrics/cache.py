@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from ...storage.artifacts import Artifact, Workdir
 from ...storage.errors import DamageError
@@ -42,13 +43,14 @@ class Cache:
             return Classifier(path.read_bytes(), images)
 
     def features(self, images: ImageSet, extractor: Extractor, device: torch.device) -> Features:
-        def make(path: Path) -> None:
-            tensors = vars(extractor.features(images, device))
-            save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, path)
+        def make() -> dict[str, Tensor]:
+            return {name: part for name, part in vars(extractor.features(images, device)).items() if part is not None}
 
-        artifact = self.artifact("features", {"extractor": extractor.fingerprint, **images.identity()})
-        with _made(artifact, make) as path:
-            return Features(**load_file(path))
+        return Features(**self.tensors("features", {"extractor": extractor.fingerprint, **images.identity()}, make))
+
+    def tensors(self, kind: str, settings: dict[str, Any], make: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        with _made(self.artifact(kind, settings), lambda path: save_file(make(), path)) as path:
+            return load_file(path)
 
 
 @contextmanager

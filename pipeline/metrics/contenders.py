@@ -1,12 +1,13 @@
 """The models that an evaluation compares, each reduced to a function from noise to latents."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
 from ...models.autoencoder import Autoencoder
+from ...models.model import Model
 from ...models.sampling import result
 from ...models.schedule import Schedule
 from ...models.teachers.patchwise import PatchwiseTeacher
@@ -33,6 +34,7 @@ class Sampler:
     classes: int
     autoencoder: Autoencoder | None
     steps: int  # over all patches
+    model: Model | None = None  # a whole-image teacher has none
 
 
 def identity(name: ModelName, config: Config, inputs: Inputs) -> dict[str, Any]:
@@ -47,29 +49,25 @@ def identity(name: ModelName, config: Config, inputs: Inputs) -> dict[str, Any]:
 
 def load_sampler(name: ModelName, config: Config, inputs: Inputs, ranks: Ranks) -> Sampler:
     if SOURCES[name] != "teacher":
-        student = load_model(inputs[SOURCES[name]]).to(ranks.device, ranks.dtype)
-
-        def distilled(noise: Tensor, labels: Tensor) -> Tensor:
-            return student.grid.join(result(student.trajectory(labels, noise)))
-
-        steps = sum(student.schedule.steps)
-        return Sampler(distilled, student.grid.shape, len(student.classes), student.autoencoder, steps)
+        return _patchwise(load_model(inputs[SOURCES[name]]).to(ranks.device, ranks.dtype))
 
     teacher = load_teacher(config, inputs["teacher"]).to(ranks.device, ranks.dtype)
     if teacher.autoencoder is not None:
         teacher.autoencoder.to(ranks.device, ranks.dtype)
     guidance, counts = teacher_guidance(config), config.student.schedule
     steps = config.generate.steps if name == "teacher" else max(counts)
-    facts = teacher.shape, len(teacher.classes), teacher.autoencoder
     if not isinstance(teacher, PatchwiseTeacher):
+        facts = teacher.shape, len(teacher.classes), teacher.autoencoder
         return Sampler(lambda x, labels: teacher.trajectories(x, labels, steps, guidance, [steps])[:, 0], *facts, steps)
 
-    model = teacher.model
-    if name == "teacher" or len(counts) != model.grid.patches:
-        counts = (steps,) * model.grid.patches
+    if name == "teacher" or len(counts) != teacher.model.grid.patches:
+        counts = (steps,) * teacher.model.grid.patches
     schedule = Schedule.snapped(counts, teacher.times(config.generate.steps))
+    return _patchwise(replace(teacher.model, schedule=schedule, guidance=guidance))
 
-    def patchwise(noise: Tensor, labels: Tensor) -> Tensor:
-        return model.grid.join(result(model.trajectory(labels, noise, schedule, guidance)))
 
-    return Sampler(patchwise, *facts, sum(counts))
+def _patchwise(model: Model) -> Sampler:
+    def latents(noise: Tensor, labels: Tensor) -> Tensor:
+        return model.grid.join(result(model.trajectory(labels, noise)))
+
+    return Sampler(latents, model.grid.shape, len(model.classes), model.autoencoder, sum(model.schedule.steps), model)

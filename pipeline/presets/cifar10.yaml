@@ -6,16 +6,16 @@ student:
   size: {width: 128, depth: 4, heads: 2}
   token: 4
 generate:
-  count: 2400
+  count: 1632
   steps: 20
   schedules: [[5, 4, 3, 2]]
   shard_size: 48
   batch_size: 16
 distill:
-  steps: 3000
+  steps: 2000
   batch_size: 16
   lr: 2e-3
-  decay_steps: 3000
+  decay_steps: 2000
   checkpoint_every: 100
   validate_every: 500
   held_out: 96

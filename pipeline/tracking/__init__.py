@@ -4,7 +4,7 @@ A stage never talks to MLflow. Its tracker posts to an outbox in the work direct
 whenever the server answers. MLflow is imported only once there is something to send.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -26,11 +26,13 @@ class FlowRun(NamedTuple):
 
 
 @contextmanager
-def track(job: Job, artifact: Artifact, inputs: dict[str, Artifact], flow_run: FlowRun | None) -> Iterator[Tracker]:
-    """For use inside `artifact.working`."""
+def track(
+    job: Job, artifact: Artifact, inputs: dict[str, Artifact], flow_run: FlowRun | None, options: Sequence[str] = ()
+) -> Iterator[Tracker]:
+    """For use inside `artifact.working`. `options` are those of its command, beyond the job's."""
     outbox = Outbox(job.workdir, artifact)
     recorder = Recorder(outbox)
-    recorder.start(job, inputs, flow_run)
+    recorder.start(job, inputs, flow_run, options)
     courier = Courier(outbox, inputs.values())
     try:
         courier.start()

@@ -73,7 +73,7 @@ class Run:
             experiment, name = self._experiment(), identity(self.artifact)
             run = self._search(experiment, IDENTITY, name) or self.client.create_run(
                 experiment,
-                run_name=f"{self.artifact.stage} {self.artifact.key}",
+                run_name=f"{self.artifact.settings.get('study', self.artifact.stage)} {self.artifact.key}",
                 tags={IDENTITY: name, "stage": self.artifact.stage, "mlflow.user": getpass.getuser()},
             )
             self.artifact.update(None, **{RUN: run.info.run_id})

@@ -3,7 +3,7 @@
 import io
 import json
 from base64 import b64encode
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,9 @@ class Recorder(Tracker):
     def __init__(self, outbox: Outbox) -> None:
         self._outbox = outbox
 
-    def start(self, job: Job, inputs: dict[str, Artifact], flow_run: tuple[str, str | None] | None) -> None:
+    def start(
+        self, job: Job, inputs: dict[str, Artifact], flow_run: tuple[str, str | None] | None, options: Sequence[str]
+    ) -> None:
         config, writer = io.StringIO(), YAML(pure=True)
         writer.width = 1 << 20  # a credential folded over two lines would not be recognised
         writer.dump(job.config.model_dump(mode="json"), config)
@@ -49,7 +51,7 @@ class Recorder(Tracker):
             parameters=dict(_flat(artifact.settings)),
             config=redacted(config.getvalue()),
             source=redacted(Path(job.source).stem),
-            command=redacted(job.command(artifact.stage)),
+            command=redacted(job.command(artifact.stage, *options)),
             inputs={stage: identity(source) for stage, source in inputs.items()},
             flow_id=flow_id,
             flow_url=flow_url and redacted(flow_url),

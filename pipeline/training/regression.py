@@ -3,9 +3,11 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import mse_loss
 
 from ...models.losses import regression_loss
 from ...models.model import Model
+from ...models.sampling import Trajectory, result
 from ...models.schedule import snap
 from ...storage.trajectories import TrajectoryStore
 from ..config import Config
@@ -32,24 +34,29 @@ class Regression(Objective):
         return self._read(self.held_out + self.indices(step, self.count - self.held_out))
 
     def loss(self, batch: Batch) -> Tensor:
-        return self._loss(self.model, batch)
+        model = self.model
+        return regression_loss(model.network, self._trajectory(batch), batch["labels"], model.schedule, model.context)
 
     @torch.no_grad()
     def validate(self, model: Model) -> dict[str, float]:
-        total = torch.zeros((), device=self.ranks.device)
+        """Eq. 8 from the teacher's states, and the error that is left when the student goes on from its own."""
+        totals = torch.zeros(2, device=self.ranks.device)
         mine, size = self.ranks.share(self.held_out), self.micro_batch or self.settings.batch_size
         for start in mine[::size]:
             batch = self._read(np.arange(start, min(start + size, mine.stop)))
+            batch = {name: rows.to(self.ranks.device) for name, rows in batch.items()}
+            taught, labels = self._trajectory(batch), batch["labels"]
             with self.ranks.autocast():
-                loss = self._loss(model, {name: rows.to(self.ranks.device) for name, rows in batch.items()})
-            total += len(batch["labels"]) * loss
-        return {"held_out_loss": self.ranks.sum(total).item() / self.held_out} if self.held_out else {}
+                loss = regression_loss(model.network, taught, labels, model.schedule, model.context)
+                own = model.trajectory(labels, batch["states"][:, 0])
+            totals += len(labels) * torch.stack([loss, mse_loss(result(own), result(taught))])
+        means = (self.ranks.sum(totals) / self.held_out).tolist()
+        return dict(zip(("held_out_loss", "rollout_error"), means, strict=True)) if self.held_out else {}
 
     def _read(self, indices: np.ndarray) -> Batch:
         states, labels = self.store.read(indices)
         return {"states": torch.from_numpy(states), "labels": torch.from_numpy(labels)}
 
-    def _loss(self, model: Model, batch: Batch) -> Tensor:
-        states = model.grid.split(batch["states"].float())  # (batch, state, patch, token, channel)
-        trajectory = [[states[:, column, patch] for column in columns] for patch, columns in enumerate(self.columns)]
-        return regression_loss(model.network, trajectory, batch["labels"], model.schedule, model.context)
+    def _trajectory(self, batch: Batch) -> Trajectory:
+        states = self.model.grid.split(batch["states"].float())  # (batch, state, patch, token, channel)
+        return [[states[:, column, patch] for column in columns] for patch, columns in enumerate(self.columns)]

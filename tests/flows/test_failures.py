@@ -113,3 +113,29 @@ def test_generation_spreads_over_workers_that_join_and_die(terminal, services):
     assert 50 < retry["parameters"]["start"] < retry["parameters"]["stop"] == 100
     (artifact,) = Workdir(terminal.folder / "spread").artifacts("generate")
     assert artifact.status().state == "complete" and not TrajectoryStore.open(artifact.folder).missing(4800)
+
+
+def test_a_study_spreads_over_workers_and_outlives_one(terminal, services):
+    (terminal.folder / "rates.yaml").write_text("set: {model: regression}\ngrid: {distill.lr: [1e-4, 2e-4, 3e-4]}")
+
+    def helper():
+        return [run for run in services.runs("sweep") if run["parent_task_run_id"]]
+
+    def helping():
+        return helper() and any("distill: running in" in line for line in services.logs(helper()[0]["id"]))
+
+    with ExitStack() as stack:
+        stack.enter_context(worker(terminal, services, "leader"))
+        overrides = ["compute.fan_out=2", "distill.steps=600", "distill.validate_every=600"]
+        run = services.submit("sweep", config="smoke", workdir="study", study="rates.yaml", overrides=overrides)
+        terminal.until(lambda: services.state(run)["type"] == "RUNNING")
+        doomed = stack.enter_context(worker(terminal, services, "helper"))
+        terminal.until(helping)
+        for member in terminal.family(doomed):
+            member.kill()
+        assert services.ending(run)["type"] == "COMPLETED"
+
+    states = {
+        stage: [it.state for it in terminal.statuses("study", stage)] for stage in ("teacher", "distill", "sweep")
+    }
+    assert states == {"teacher": ["complete"], "distill": ["complete"] * 3, "sweep": ["complete"]}

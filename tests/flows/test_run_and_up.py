@@ -92,7 +92,7 @@ def test_prefect_yaml_holds_the_deployments_that_up_registers(terminal, services
     root = Path(__file__).parents[2]
     deployed = terminal.run("prefect", "--no-prompt", "deploy", "--all", cwd=root, PREFECT_API_URL=services.api)
     assert deployed.returncode == 0, deployed.stdout
-    assert deployments()[1] == registered and len(registered) == 8
+    assert deployments()[1] == registered and len(registered) == 9
 
 
 def test_a_failing_stage_reaches_the_terminal_as_a_message(terminal, services):

@@ -80,11 +80,11 @@ def test_the_gpu_kernels_give_the_plain_results_in_tritons_interpreter():
     assert max(errors) < 1e-4
 
 
-def test_the_tuned_cuda_paths_are_off_unless_asked_for(monkeypatch):
+def test_the_tuned_cuda_paths_are_on_unless_turned_off(monkeypatch):
     gpu = torch.device("cuda")
-    monkeypatch.delenv(TUNED_CUDA, raising=False)
+    monkeypatch.setenv(TUNED_CUDA, "0")
     assert not tuned_cuda(gpu) and not can_fuse(gpu)
-    monkeypatch.setenv(TUNED_CUDA, "1")
+    monkeypatch.delenv(TUNED_CUDA)
     assert tuned_cuda(gpu) and not tuned_cuda(torch.device("cpu"))
 
 

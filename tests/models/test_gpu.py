@@ -31,7 +31,7 @@ SHAPES = {
 
 @pytest.fixture(autouse=True)
 def tuned(monkeypatch):
-    monkeypatch.setenv(TUNED_CUDA, "1")
+    monkeypatch.delenv(TUNED_CUDA, raising=False)
 
 
 @pytest.fixture
@@ -61,8 +61,8 @@ def on_gpu(model, dtype=None):
 
 
 @pytest.mark.parametrize("context", CONTEXTS, ids=str)
-def test_the_default_path_draws_what_the_cpu_does(build, context, monkeypatch):
-    monkeypatch.delenv(TUNED_CUDA)
+def test_the_plain_path_draws_what_the_cpu_does(build, context, monkeypatch):
+    monkeypatch.setenv(TUNED_CUDA, "0")
     model = build(context=context)
     assert error(latents(on_gpu(model)), latents(model)) < 1e-4
     assert error(latents(on_gpu(model, torch.bfloat16)), latents(model)) < 3e-2

@@ -1,0 +1,60 @@
+"""A study as a flow. Its workers share out the cells among themselves, so spreading it is starting it again."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from prefect import State, flow, get_client, runtime
+from prefect.client.schemas import objects
+from prefect.deployments import run_deployment
+from prefect.states import Cancelled
+
+from ..pipeline.job import Job
+from ..pipeline.sweep.cells import Sweep
+from ..pipeline.sweep.worker import Worker
+from .launch import launch, uses_gpus
+from .logs import relay
+from .stages import concluded, current_run
+
+
+@flow(name="sweep", flow_run_name="sweep {study} {config}", persist_result=False)
+def sweep(
+    config: str, workdir: str, study: str, overrides: Sequence[str] = (), seeds: Sequence[int] = ()
+) -> State[Any]:
+    """Train and evaluate a grid of settings, over several workers if compute.fan_out says so.
+
+    Args:
+        config: A preset's name, or a YAML file.
+        workdir: A folder, or a URL such as s3://bucket/run.
+        study: components, schedules, cells, teachers, probes, or a YAML file.
+        overrides: Changes to the config, each as key=value.
+        seeds: Repeat the study for each of these.
+    """
+
+    def work() -> str:
+        job, run = Job.open(config, workdir, overrides), current_run()
+        uses_gpus(job)
+        worker = Worker(Sweep.open(job, study, ",".join(map(str, seeds))), partial(launch, flow_run=run))
+        with _helpers(job.config.compute.fan_out - 1 if runtime.deployment.id else 0):
+            relay(logging.INFO, table := worker.run(run))
+        return table
+
+    return concluded(work, lambda table: table.splitlines()[-1])
+
+
+@contextmanager
+def _helpers(count: int) -> Iterator[None]:
+    """More runs of this deployment. Those that no worker has taken by the end are withdrawn."""
+    parameters = dict(runtime.flow_run.parameters)
+    parameters["overrides"] = [*parameters.get("overrides", ()), "compute.fan_out=1"]
+    runs: list[Any] = []
+    try:
+        runs.extend(run_deployment(runtime.deployment.id, parameters=parameters, timeout=0) for _ in range(count))
+        yield
+    finally:
+        for run in runs:
+            with suppress(Exception), get_client(sync_client=True) as client:  # one that starts finds nothing to do
+                if client.read_flow_run(run.id).state_type == objects.StateType.SCHEDULED:
+                    client.set_flow_run_state(run.id, Cancelled(message="The study has ended."))

@@ -1,0 +1,1 @@
+"""Studies: a grid of settings, trained, evaluated and reported side by side."""

@@ -1,0 +1,153 @@
+"""The paper's studies, fitted to any config. Their FIDs are the paper's, for its Base model where it gives several."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...models.schedule import Schedule
+from ..config import Config, load_config
+from ..geometry import outside_teacher, student_design, teacher_network
+from .study import Row, Study
+
+TABLE_5 = {1: 2.85, 2: 2.46, 4: 2.11, 8: 2.02, 16: 2.55}  # by cell, in a latent of 16×16
+TABLE_6 = {
+    (5, 4, 3, 2): 1.63,
+    (8, 4, 2, 1): 1.75,
+    (4, 4, 4, 4): 1.84,
+    (4, 3, 2, 1): 1.88,
+    (8, 8, 8, 8): 1.61,
+    (5, 5, 5, 5): 1.63,
+    (5, 4, 4, 2): 1.64,
+    (5, 2, 2, 2): 1.70,
+}
+TABLE_3 = {"b": (1.61, 1.91, 1.32), "l": (1.28, 1.79, 1.25), "h": (1.24, 1.77, 1.25)}
+SCALES = {"small": (3 / 4, 1 / 2), "middle": (1, 1), "large": (5 / 4, 5 / 4)}
+"""Width and depth of xAR's B, L and H, against those of L."""
+
+
+def components(config: Config) -> Study:
+    constant, whole = _constant(config), _whole_image(config)
+    rows = [
+        Row("teacher", model="teacher", paper=1.72),
+        Row("undistilled", model="undistilled"),
+        Row("step distillation", constant | _history(False, False), "regression", 3.03),
+        Row("no history", _history(False, False), "regression", 3.51),
+        Row("own history", _history(True, False), "regression", 2.25),
+        Row("patch history", _history(False, True), "regression"),
+        Row("ARD", whole | _history(True, False), "regression"),
+        Row("no shortcut", constant | _history(True, True), "regression", 2.05),
+        *_students("XYZFlow", _history(True, True), 2.02, 1.63),
+    ]
+    return Study("components", rows, "Table 4: what each kind of history, the shortcut and fine-tuning add.")
+
+
+def schedules(config: Config) -> Study:
+    patches, rows = student_design(config).grid.patches, [Row("teacher", model="teacher", paper=1.72)]
+    for steps, fid in TABLE_6.items():
+        stretched = [steps[patch * len(steps) // patches] for patch in range(patches)]
+        rows += _students(str(Schedule.uniform(steps)), {"student.schedule": stretched}, None, fid)
+    return Study("schedules", rows, "Table 6: steps for each quarter of the patches.")
+
+
+def cells(config: Config) -> Study:
+    side, rows = student_design(config).grid.side, [Row("teacher", model="teacher", paper=1.72)]
+    for across in (across for across in (16, 8, 4, 2, 1) if side % across == 0):
+        settings = {"student.cell": side // across, "student.schedule": [max(config.student.schedule)] * across**2}
+        rows.append(Row(f"{across}×{across} patches", settings, "regression", TABLE_5[16 // across]))
+    return Study("cells", rows, "Table 5: how finely the student cuts the image, with equal steps for each patch.")
+
+
+def teachers(config: Config) -> Study:
+    about = "Table 3: one student size from teachers of three sizes. Table 2: students of a whole-image teacher."
+    if outside_teacher(config) is None:
+        return Study("teachers", _trained_sizes(config) + _table_2(config, _trained_whole(config)), about)
+    if teacher_network(config) is None:
+        return Study("teachers", _table_2(config, {}), about)
+    xar = {size: load_config(f"imagenet-{size}") for size in TABLE_3}
+    if config.teacher.source not in [preset.teacher.source for preset in xar.values()]:
+        rows = [Row("teacher", model="teacher"), *_students("XYZFlow", {})]
+        return Study("teachers", rows, "This teacher has no known siblings. List other teachers in a study file.")
+    rows = []
+    for size, preset in xar.items():
+        settings = _teacher_of(preset) | {"student.init_from": xar["l"].teacher.source}
+        rows += _table_3(f"xAR-{size.upper()}", settings, TABLE_3[size])
+    dit = load_config("imagenet-dit")
+    student = dit.student.model_dump(mode="json", include={"size", "token"})
+    rows += _table_2(config, _teacher_of(dit) | {f"student.{key}": value for key, value in student.items()})
+    return Study("teachers", rows, about)
+
+
+def probes(config: Config) -> Study:
+    """A student that sees all noise at once has no patch left open, so it goes without the prefix."""
+    rows = [Row("student", {"student.noise_prefix": False}, "regression")]
+    if teacher_network(config) is not None:
+        rows.insert(0, Row("teacher", model="teacher"))
+    return Study("probes", rows, "§3.2: whether later patches are easier to predict, and straighter.", probes=True)
+
+
+STUDIES: dict[str, Callable[[Config], Study]] = {
+    study.__name__: study for study in (components, schedules, cells, teachers, probes)
+}
+
+
+def _history(own: bool, patch: bool) -> dict[str, Any]:
+    return {"student.own_history": own, "student.patch_history": patch}
+
+
+def _constant(config: Config) -> dict[str, Any]:
+    return {"student.schedule": [max(config.student.schedule)] * len(config.student.schedule)}
+
+
+def _whole_image(config: Config) -> dict[str, Any]:
+    return {"student.cell": student_design(config).grid.side, "student.schedule": [max(config.student.schedule)]}
+
+
+def _students(name: str, settings: dict[str, Any], plain: float | None = None, tuned: float | None = None) -> list[Row]:
+    return [Row(name, settings, "regression", plain), Row(f"{name}, fine-tuned", settings, "adversarial", tuned)]
+
+
+def _table_3(name: str, settings: dict[str, Any], fids: Sequence[float]) -> list[Row]:
+    return [Row(f"{name} teacher", settings, "teacher", fids[0]), *_students(f"from {name}", settings, *fids[1:])]
+
+
+def _table_2(config: Config, teacher: dict[str, Any]) -> list[Row]:
+    patchwise = teacher | {"student.cell": student_design(config).grid.cell, "student.noise_prefix": True}
+    return [
+        Row("whole-image teacher", patchwise, "teacher", 2.89),
+        *_students("step distillation", teacher | _whole_image(config) | _history(False, False), 8.97, 3.37),
+        Row("no shortcut", patchwise | _constant(config), "regression", 3.83),
+        *_students("XYZFlow", patchwise, 3.85, 1.74),
+        Row("XYZFlow, no noise prefix", patchwise | {"student.noise_prefix": False}, "regression"),
+    ]
+
+
+def _trained_sizes(config: Config) -> list[Row]:
+    """Only one of the teachers has the student's size, so all students start afresh, on the teacher's budget."""
+    teacher, unit = config.teacher, 4 * config.teacher.size.heads
+    student = {"student.size": vars(student_design(config).size), "student.token": teacher.token}
+    student |= {"student.init_from": "scratch"}
+    student |= {f"distill.{key}": getattr(teacher, key) for key in ("steps", "lr", "warmup_steps", "decay_steps")}
+    rows = []
+    for (name, (wider, deeper)), fids in zip(SCALES.items(), TABLE_3.values(), strict=True):
+        size = {
+            "teacher.size.width": unit * max(1, round(wider * teacher.size.width / unit)),
+            "teacher.size.depth": max(1, round(deeper * teacher.size.depth)),
+            "teacher.size.heads": teacher.size.heads,
+        }
+        rows += _table_3(name, student | size, fids)
+    return rows
+
+
+def _trained_whole(config: Config) -> dict[str, Any]:
+    network = teacher_network(config)
+    assert network is not None
+    return {
+        "teacher.cell": network[1].side,
+        "generate.steps": min(25, config.generate.steps),
+        "generate.guidance": max(config.generate.guidance),
+        "generate.guidance_ramp": False,
+    }
+
+
+def _teacher_of(preset: Config) -> dict[str, Any]:
+    generate = preset.generate.model_dump(mode="json", include={"steps", "guidance", "guidance_ramp"})
+    return {"teacher.source": preset.teacher.source} | {f"generate.{key}": value for key, value in generate.items()}

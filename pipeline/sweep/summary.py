@@ -1,0 +1,129 @@
+"""A study's rows, each over its seeds: as a table and as CSV."""
+
+import csv
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ..report import METRICS
+from .cells import Cell, Sweep
+from .readings import Reading
+from .study import Row
+
+COLUMNS = METRICS | {"held_out_loss": ("step error", "{:.2g}"), "rollout_error": ("image error", "{:.2g}")}
+BRIEF = ("frechet_distance", "recall", "class_accuracy", "rollout_error", "seconds_per_image")
+"""What fits a terminal."""
+
+
+def spread(values: list[float]) -> tuple[float, float | None]:
+    """The mean, and the standard deviation if there are several."""
+    return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None
+
+
+@dataclass(frozen=True)
+class Line:
+    row: Row
+    cells: list[Cell]  # those that finished
+    readings: list[Reading]
+
+    def values(self, metric: str) -> list[float]:
+        figures = (reading.metrics | reading.probe_metrics for reading in self.readings)
+        return [found[metric] for found in figures if metric in found]
+
+    def shown(self, metric: str, form: str) -> str:
+        if not (values := self.values(metric)):
+            return "-"
+        return " ± ".join(form.format(value) for value in spread(values) if value is not None)
+
+
+@dataclass(frozen=True)
+class Summary:
+    sweep: Sweep
+    readings: dict[str, Reading]  # by the cell's name
+    failures: dict[str, str]
+
+    @cached_property
+    def lines(self) -> list[Line]:
+        """Rows with a finished cell."""
+        groups: dict[str, list[Cell]] = {row.name: [] for row in self.sweep.study.rows}
+        for cell in self.sweep.cells:
+            groups[cell.row.name] += [cell] * (cell.name in self.readings)
+        return [Line(it[0].row, it, [self.readings[cell.name] for cell in it]) for it in groups.values() if it]
+
+    @property
+    def distance(self) -> str:
+        return "FID" if {reading.results.distance for reading in self.readings.values()} == {"FID"} else "FD"
+
+    def grid(self, metrics: Iterable[str] = COLUMNS) -> list[list[str]]:
+        """The table's text, headings first."""
+        found = [metric for metric in metrics if any(line.values(metric) for line in self.lines)]
+        head = ["row", "seeds", "steps", *(COLUMNS[metric][0].format(distance=self.distance) for metric in found)]
+        body = [
+            [line.row.name, str(len(line.readings)), str(line.readings[0].steps)]
+            + [line.shown(metric, COLUMNS[metric][1]) for metric in found]
+            for line in self.lines
+        ]
+        return [head, *body]
+
+    def probe_grid(self) -> list[list[str]]:
+        body = [
+            [line.row.name, name.replace("_", " ")]
+            + [line.shown(f"{name}/patch {patch + 1}", "{:.3f}") for patch in range(len(values))]
+            for line in self.lines
+            for name, values in line.readings[0].probes.items()
+        ]
+        width = max(map(len, body), default=0)
+        head = ["row", "probe", *(f"patch {patch + 1}" for patch in range(width - 2))]
+        return [head, *(row + ["-"] * (width - len(row)) for row in body)] if body else []
+
+    def notes(self) -> list[str]:
+        protocols: dict[str, dict[str, None]] = {}
+        for line in self.lines:
+            for results in (reading.results for reading in line.readings):
+                protocols.setdefault(f"{results.title} {results.rows[0].samples:,} samples.", {})[line.row.name] = None
+        if len(protocols) == 1:
+            notes = list(protocols)
+        else:
+            notes = [f"{protocol} Rows: {'; '.join(names)}." for protocol, names in protocols.items()]
+            notes += ["Figures of different features, references or sample counts cannot be compared."] * bool(notes)
+        if any(len(line.readings) > 1 for line in self.lines):
+            notes.append("± is the standard deviation over seeds.")
+        notes += dict.fromkeys(f"Timed on {reading.results.timing}." for reading in self.readings.values())
+        return notes
+
+    def table(self) -> str:
+        parts = [_aligned(grid) for grid in (self.grid(BRIEF), self.probe_grid()) if grid[1:]]
+        failed = [f"{name} failed: {why}" for name, why in self.failures.items()]
+        return "\n\n".join([*parts, "\n".join(self.notes() + failed)])
+
+    def save(self, folder: Path) -> None:
+        metrics = list(dict.fromkeys(name for it in self.readings.values() for name in it.metrics | it.probe_metrics))
+        cells: list[list[object]] = [["row", "seed", "model", "steps", *metrics, "extractor", "reference", "error"]]
+        for cell in self.sweep.cells:
+            start = [cell.row.name, cell.job.config.seed, cell.model]
+            if it := self.readings.get(cell.name):
+                figures = map((it.metrics | it.probe_metrics).get, metrics)
+                cells.append([*start, it.steps, *figures, it.results.extractor, it.results.reference, None])
+            else:
+                cells.append([*start, *[None] * (len(metrics) + 3), self.failures[cell.name]])
+        rows: list[list[object]] = [
+            ["row", "seeds", *(f"{name} {part}" for name in metrics for part in ("mean", "sd"))]
+        ]
+        for line in self.lines:
+            pairs = (spread(values) if values else (None, None) for values in map(line.values, metrics))
+            rows.append([line.row.name, len(line.readings), *(value for pair in pairs for value in pair)])
+        for name, table in ("cells.csv", cells), ("rows.csv", rows):
+            with (folder / name).open("w", newline="", encoding="utf-8-sig") as file:
+                csv.writer(file).writerows(map(_inert, row) for row in table)
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet would run text that starts as a formula does."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+
+def _aligned(grid: list[list[str]]) -> str:
+    first, *widths = (max(map(len, column)) for column in zip(*grid, strict=True))
+    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in grid)

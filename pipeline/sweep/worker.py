@@ -1,0 +1,130 @@
+"""Works through a study's cells. Any number of these may run at once, on any machines that share the work directory."""
+
+import logging
+import os
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+from ...storage.artifacts import Artifact
+from ...storage.leases import in_turn
+from ..errors import USER_ERRORS, PipelineError
+from ..job import Job
+from ..runner import lineage, standings
+from ..tracking import FlowRun, Tracker, track
+from ..tracking.redaction import redacted
+from .cells import Cell, Sweep
+from .page import PAGE, save_report
+from .readings import Reading, read_cell
+from .summary import Summary
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LOOKS = 2.0
+
+
+class Worker:
+    """`launch` runs one stage of a job."""
+
+    def __init__(self, sweep: Sweep, launch: Callable[[str, Job], object]) -> None:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise PipelineError("A sweep launches its own processes. Start it alone, and set compute.processes.")
+        self.sweep, self.launch, self.artifact = sweep, launch, sweep.artifact()
+        self.readings: dict[str, Reading] = {}
+        self.failures: dict[str, str] = {}
+        self._broken: dict[str, Exception] = {}  # by artifact, so that the cells which share one try it once
+
+    def run(self, flow_run: FlowRun | None = None) -> str:
+        """Returns the table, once every cell has ended here or elsewhere. If one has failed, raises with it."""
+        sweep, artifact = self.sweep, self.artifact
+        log.info("sweep: %s has %d cells.", sweep.study.name, len(sweep.cells))
+        with (
+            artifact.working(len(sweep.cells), shared=True),
+            track(sweep.job, artifact, {}, flow_run, sweep.arguments) as tracker,
+        ):
+            self._work(tracker)
+            summary = Summary(sweep, self.readings, self.failures)
+            self._publish(summary, tracker)
+            text = f"{summary.table()}\n\nThe report is {artifact.folder / PAGE}"
+            if self.failures:
+                raise PipelineError(
+                    f"{len(self.failures)} of {len(sweep.cells)} cells failed. The same command tries them again.\n\n"
+                    + text
+                )
+        return text
+
+    def _work(self, tracker: Tracker) -> None:
+        waiting, idle = deque(self.sweep.cells), 0
+        while waiting:
+            cell = waiting.popleft()
+            try:
+                if not self._advance(cell):
+                    waiting.append(cell)  # its holder may die, so it is looked at again
+                    idle += 1
+                    if idle == len(waiting):
+                        log.info("sweep: waiting for other workers, who hold what is left.")
+                    time.sleep(SECONDS_BETWEEN_LOOKS * (idle % len(waiting) == 0))
+                    continue
+                self.readings[cell.name] = read_cell(cell, self.sweep.study.probes)
+            except Exception as error:
+                known = isinstance(error, USER_ERRORS)
+                self.failures[cell.name] = redacted(str(error) if known else f"{type(error).__name__}: {error}")
+                log.warning("sweep: %s failed. %s", cell.name, self.failures[cell.name], exc_info=not known)
+            else:
+                self._record(cell, tracker)
+            idle = 0
+
+    def _advance(self, cell: Cell) -> bool:
+        """Run the cell's missing stages. False if another worker holds the next."""
+        for stage in lineage(cell.job, "evaluate"):
+            standing = standings(cell.job, stage.name)[stage.name]
+            if standing.finished:
+                continue
+            artifact = standing.artifact
+            assert artifact is not None
+            if error := self._broken.get(name := f"{stage.name}-{artifact.key}"):
+                raise error
+            with artifact.claim("sweep") as mine:
+                if not stage.shared and (not mine or artifact.status().state == "running"):
+                    return False
+                log.info("sweep: %s needs %s.", cell.name, stage.name)
+                try:
+                    self.launch(stage.name, cell.job)
+                except Exception as error:
+                    self._broken[name] = error
+                    raise
+        return True
+
+    def _record(self, cell: Cell, tracker: Tracker) -> None:
+        """As a nested run, once among all workers and reruns."""
+        reading, key = self.readings[cell.name], f"tracked: {cell.name}"
+        with in_turn(self.artifact.folder, "record"):
+            if _info(self.artifact).get(key) == reading.evaluation:
+                return
+            facts = {"row": cell.row.name, "model": cell.model, "seed": cell.job.config.seed, "steps": reading.steps}
+            facts |= {"extractor": reading.results.extractor, "evaluation": reading.evaluation}
+            with tempfile.TemporaryDirectory(prefix="xyzflow-") as folder:
+                (picture := Path(folder, "samples.png")).write_bytes(reading.samples)
+                tracker.child(cell.name, facts | cell.row.settings, reading.metrics | reading.probe_metrics, [picture])
+            done = sum(name.startswith("tracked: ") for name in _info(self.artifact) | {key: None})
+            self.artifact.update(done, **{key: reading.evaluation})
+        log.info("sweep: %s is done, %d of %d.", cell.name, done, len(self.sweep.cells))
+
+    def _publish(self, summary: Summary, tracker: Tracker) -> None:
+        with tempfile.TemporaryDirectory(prefix="xyzflow-") as folder, in_turn(self.artifact.folder, "record"):
+            if self.failures and self.artifact.complete:  # the whole report, which is there, is the better one
+                return
+            save_report(summary, Path(folder))
+            for path in Path(folder).iterdir():
+                tracker.file(path)
+            if self.failures:
+                self.artifact.folder.upload(folder)
+            else:
+                self.artifact.finish(Path(folder))
+
+
+def _info(artifact: Artifact) -> dict[str, object]:
+    manifest = artifact.manifest()
+    return manifest.info if manifest else {}
