@@ -12,7 +12,7 @@ _AMX = torch.cpu._is_amx_tile_supported()  # with it the fused kernel is faster 
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`bias`, (query, key), is added to the scores: 0 where a key is seen, and −∞ where not."""
+    """`bias`, which broadcasts to (head, query, key), is added to the scores. It is −∞ where a key is not seen."""
     tiled = _AMX and queries.dtype == torch.bfloat16 and queries.shape[2] >= 64 and bias is None
     if queries.device.type != "cpu" or keys.shape[2] > MOST_KEYS or tiled:
         return scaled_dot_product_attention(queries, keys, values, None if bias is None else bias.to(queries.dtype))

@@ -20,6 +20,7 @@ class KVCache:
         dtype = compute_dtype(network.output.weight)
         self.keys = [torch.empty(shape, device=network.device, dtype=dtype) for _ in range(size.depth)]
         self.values = [torch.empty_like(keys) for keys in self.keys]
+        self.history_bias = network.history_bias
 
     def write(self, layer: int, slot: int, keys: Tensor, values: Tensor) -> None:
         span = slice(slot * self.tokens, (slot + 1) * self.tokens)
@@ -36,10 +37,18 @@ class KVCache:
         count = len(call.blocks)
         for slot, k, v in zip(call.slots, keys.chunk(count, 2), values.chunk(count, 2), strict=True):
             self.write(layer, slot, k, v)
-        asking = list(zip(queries.chunk(count, 2), call.seen, strict=True))
+        asking = list(zip(queries.chunk(count, 2), call.seen, call.history, strict=True))
         if layer == len(self.keys) - 1:
             asking = asking[-1:]  # blocks that ride along need only their keys and values from the last layer
-        return _join([attention(q, *self.read(layer, runs)) for q, runs in asking])
+        return _join([attention(q, *self.read(layer, runs), self._bias(layer, old)) for q, runs, old in asking])
+
+    def _bias(self, layer: int, history: tuple[bool, ...]) -> Tensor | None:
+        """(head, 1, key), made on the device, so that a CUDA graph can hold it."""
+        if self.history_bias is None or not any(history):
+            return None
+        bias = self.history_bias[layer, :, None, None].expand(-1, 1, self.tokens)
+        none = torch.zeros_like(bias)
+        return torch.cat([bias if old else none for old in history], dim=2)
 
 
 class Visit(NamedTuple):

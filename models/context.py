@@ -25,6 +25,10 @@ class Block(NamedTuple):
         """Whether a step starts here. Other blocks are only context."""
         return not self.finished and self.step != PREFIX
 
+    def is_history_of(self, block: "Block") -> bool:
+        """Whether only Eq. 3 or 4 lets `block` see this one."""
+        return self.moves and self != block
+
     def time(self, schedule: Schedule) -> float:
         return schedule.times[self.patch][max(self.step, 0)]
 

@@ -40,6 +40,7 @@ class XYZFlowTransformer(Transformer, ModelMixin, ConfigMixin):
         size: dict[str, int],
         grid: dict[str, int],
         context: dict[str, bool],
+        has_history_bias: bool,
         times: Sequence[Sequence[float]],
         teacher_times: Sequence[float] | None,
         guidance: Guidance,
@@ -51,7 +52,7 @@ class XYZFlowTransformer(Transformer, ModelMixin, ConfigMixin):
         default = torch.get_default_dtype()
         torch.set_default_dtype(torch.float32)  # diffusers builds under `torch_dtype`, too coarse for rotary angles
         try:
-            super().__init__(dimensions, layout, len(classes))
+            super().__init__(dimensions, layout, len(classes), has_history_bias)
         finally:
             torch.set_default_dtype(default)
         ConfigMixin.register_to_config(self, **record)

@@ -1,6 +1,6 @@
 """The block-causal training pass: every block at once, under the mask that the context gives."""
 
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 from .attention import attention
 from .compiled import compiled
 from .context import Block, Context
-from .transformer import Transformer
+from .transformer import Attend, Transformer
 
 BAND_TOKENS = 256
 
@@ -25,8 +25,8 @@ def masked_pass(
 ) -> Tensor:
     """Velocities at `states`, (batch, block, token, channel)."""
     size, mask = network.size, _mask(context, blocks, network.grid.patch_tokens, network.device)
-    sparse = network.compiles(states) and size.width // size.heads >= 16
-    attend = mask.sparse if sparse else mask.banded
+    sparse = network.compiles(states) and size.width // size.heads >= 16 and network.history_bias is None
+    attend: Attend = mask.sparse if sparse else partial(mask.banded, network.history_bias)
     return network(states, [block.patch for block in blocks], network.modulations(labels, times), attend, features)
 
 
@@ -41,16 +41,20 @@ def patch_causal_pass(
 class _Mask:
     """Two ways to skip most of what is masked out."""
 
-    def __init__(self, sees: Tensor, tokens: int, device: torch.device) -> None:
-        self.sees, self.tokens, self.device = sees, tokens, device
+    def __init__(self, context: Context, blocks: tuple[Block, ...], tokens: int, device: torch.device) -> None:
+        self.blocks, self.sees, self.tokens, self.device = blocks, context.mask(blocks), tokens, device
 
-    def banded(self, _: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def banded(self, history_bias: Tensor | None, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Each band of queries meets the keys up to the last that it sees."""
-        if len(self._bands) == 1:
-            return attention(queries, keys, values, self._bands[0])
+        bands = self._bands
+        if history_bias is not None:
+            parts = zip(bands, self._history.split([len(band) for band in bands]), strict=True)
+            bands = [band + history_bias[layer, :, None, None] * old[:, : band.shape[1]] for band, old in parts]
+        if len(bands) == 1:
+            return attention(queries, keys, values, bands[0])
         results = [
-            attention(q, keys[:, :, : band.shape[1]], values[:, :, : band.shape[1]], band)
-            for q, band in zip(queries.split([len(band) for band in self._bands], 2), self._bands, strict=True)
+            attention(q, keys[:, :, : band.shape[-1]], values[:, :, : band.shape[-1]], band)
+            for q, band in zip(queries.split([len(band) for band in self._bands], 2), bands, strict=True)
         ]
         return torch.cat([result.transpose(1, 2) for result in results], dim=1).transpose(1, 2)
 
@@ -66,6 +70,12 @@ class _Mask:
             return [bias.repeat_interleave(self.tokens, 0).repeat_interleave(self.tokens, 1) for bias in biases]
 
     @cached_property
+    def _history(self) -> Tensor:
+        with torch.inference_mode(False):
+            old = torch.tensor([[other.is_history_of(block) for other in self.blocks] for block in self.blocks])
+            return old.to(self.device).repeat_interleave(self.tokens, 0).repeat_interleave(self.tokens, 1)
+
+    @cached_property
     def _tiles(self) -> BlockMask:
         sees, tokens, count = self.sees.flatten().to(self.device), self.tokens, len(self.sees)
 
@@ -78,4 +88,4 @@ class _Mask:
 @lru_cache(maxsize=8)
 def _mask(context: Context, blocks: tuple[Block, ...], tokens: int, device: torch.device) -> _Mask:
     with torch.inference_mode(False):
-        return _Mask(context.mask(blocks), tokens, device)
+        return _Mask(context, blocks, tokens, device)

@@ -55,6 +55,7 @@ def to_record(network: Transformer, description: Description, latent: bool) -> d
         "size": asdict(network.size),
         "grid": asdict(network.grid),
         "context": asdict(description.context),
+        "has_history_bias": network.history_bias is not None,
         "times": description.schedule.times,
         "teacher_times": description.teacher_times,
         "guidance": description.guidance,
@@ -138,7 +139,9 @@ class StoredModel:
 
     def network(self) -> Transformer:
         with torch.device("meta"):
-            network = Transformer(self.size, self.grid, len(self.description.classes))
+            network = Transformer(
+                self.size, self.grid, len(self.description.classes), bool(self.record.get("has_history_bias"))
+            )
         try:
             network.load_state_dict(read_weights(self.weights()), assign=True)
         except RuntimeError as error:

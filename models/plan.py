@@ -17,6 +17,7 @@ class Call:
     seen: tuple[tuple[range, ...], ...]  # for each block, the runs of slots that it attends to
     past: tuple[tuple[range, ...], ...]  # the same without its own slot
     kept: tuple[bool, ...]  # for each block, whether a later one sees it
+    history: tuple[tuple[bool, ...], ...]  # for each block and each slot that it attends to, whether that is history
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,12 @@ def plan(schedule: Schedule, context: Context) -> Plan:
         taken = set(held.values())
         held.update(zip(group, (slot for slot in count() if slot not in taken), strict=False))
         seen = {new: {slot for old, slot in held.items() if context.sees(new, old)} for new in group}
-        past = tuple(_runs(slots - {held[new]}) for new, slots in seen.items())
+        past = tuple(_runs(seen[new] - {held[new]}) for new in group)
         kept = tuple(any(context.sees(later, new) for later in ahead if later != new) for new in group)
-        calls.append(Call(group, tuple(held[new] for new in group), tuple(map(_runs, seen.values())), past, kept))
+        owners = {slot: old for old, slot in held.items()}
+        history = tuple(tuple(owners[slot].is_history_of(new) for slot in sorted(seen[new])) for new in group)
+        slots = tuple(held[new] for new in group)
+        calls.append(Call(group, slots, tuple(map(_runs, seen.values())), past, kept, history))
         start = end
     return Plan(schedule, tuple(calls), 1 + max(max(call.slots) for call in calls))
 

@@ -35,7 +35,7 @@ def draw(
 
     def states(noise: Tensor, labels: Tensor) -> Tensor:
         runner: Any = network
-        if dtype.itemsize == 2 and can_fuse(network.device):
+        if dtype.itemsize == 2 and network.history_bias is None and can_fuse(network.device):
             from .cuda.network import FusedNetwork
 
             runner = FusedNetwork(network, dtype)

@@ -41,12 +41,13 @@ class Transformer(nn.Module):
 
     As in xAR, a norm, a projection and a second position table stand halfway up. Label `classes` is "no class".
     The position tables are row-major over the whole latent, so the same weights fit every cell size.
+    `history_bias`, which xAR lacks, is what each head of each layer adds to its attention scores on history.
     """
 
     positions: Tensor
     rotary: Tensor
 
-    def __init__(self, size: Size, grid: Grid, classes: int) -> None:
+    def __init__(self, size: Size, grid: Grid, classes: int, history_bias: bool = False) -> None:
         super().__init__()
         self.size, self.grid, self.classes = size, grid, classes
         self.recompute = False  # activation checkpointing, for the masked pass
@@ -63,6 +64,7 @@ class Transformer(nn.Module):
         self.middle_position = nn.Parameter(torch.empty(grid.side**2, width))
         self.output_norm = nn.RMSNorm(width, eps=EPS)
         self.output = nn.Linear(width, grid.token_channels)
+        self.history_bias = nn.Parameter(torch.empty(size.depth, size.heads)) if history_bias else None
         self.register_buffer("positions", grid.positions(), persistent=False)
         self.register_buffer("rotary", rotary_table(grid, width // size.heads), persistent=False)
         self._initialise()

@@ -34,6 +34,7 @@ class StudentDesign:
     grid: Grid
     context: Context
     start: str  # "teacher", "scratch" or a MODEL
+    history_bias: float | None
 
 
 def outside_teacher(config: Config) -> TeacherFacts | None:
@@ -133,7 +134,8 @@ def student_design(config: Config) -> StudentDesign:
     prefix = (not same_patches and grid.patches > 1) if student.noise_prefix is None else student.noise_prefix
     blocks = sum(student.schedule) + grid.patches * (1 + prefix) - 1
     _check_sequence(blocks * grid.patch_tokens, "Shorten student.schedule, or raise student.token.")
-    return StudentDesign(size, grid, Context(student.own_history, student.patch_history, prefix), start)
+    bias = student.history_bias if student.own_history or student.patch_history else None
+    return StudentDesign(size, grid, Context(student.own_history, student.patch_history, prefix), start, bias)
 
 
 def parameter_count(size: Size) -> int:

@@ -54,6 +54,7 @@ class Student(Section):
     schedule: Steps = Field((5, 4, 3, 2), description="Steps for each patch")
     own_history: bool = Field(True, description="A patch sees its own earlier states (Eq. 3)")
     patch_history: bool = Field(True, description="A patch sees earlier patches' trajectories (Eq. 4)")
+    history_bias: Real | None = Field(None, ge=-20, le=20, description="Start of a learnt attention bias on history")
     noise_prefix: bool | None = Field(None, description="Show all starting noise; by default if the grids differ")
     init_from: str | None = Field(
         None, description="`teacher`, `scratch` or a MODEL; by default the teacher if it fits"

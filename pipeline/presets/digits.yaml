@@ -13,6 +13,8 @@ teacher:
   checkpoint_every: 275
   validate_every: 275
   log_every: 25
+student:
+  history_bias: -4
 generate:
   count: 1000
   guidance: 1.3

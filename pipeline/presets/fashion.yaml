@@ -13,6 +13,8 @@ teacher:
   decay_steps: 4000
   checkpoint_every: 250
   validate_every: 500
+student:
+  history_bias: -4
 generate:
   count: 4000
   guidance: 1.5

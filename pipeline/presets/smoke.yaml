@@ -11,6 +11,8 @@ teacher:
   checkpoint_every: 5
   validate_every: 10
   log_every: 5
+student:
+  history_bias: null
 generate:
   count: 64
   shard_size: 16

@@ -40,6 +40,7 @@ class Distill(Stage):
         named = design.start in ("teacher", "scratch")
         student = asdict(design.context) | {
             "schedule": config.student.schedule,
+            "history_bias": design.history_bias,
             "size": asdict(design.size),
             "cell": design.grid.cell,
             "token": design.grid.token,
@@ -75,7 +76,10 @@ class Distill(Stage):
         config, design, classes = self.config, student_design(self.config), class_names(self.config)
         teacher = load_teacher(config, work.inputs["teacher"])
         with seeded(config.seed), torch.device("cpu" if design.start == "scratch" else "meta"):
-            network = Transformer(design.size, design.grid, len(classes))
+            network = Transformer(design.size, design.grid, len(classes), design.history_bias is not None)
+        weights = network.state_dict()
+        if design.history_bias is not None:
+            weights["history_bias"] = torch.full(weights["history_bias"].shape, design.history_bias)
         if design.start == "scratch":
             log.info("distill: the student starts from random weights.")
         else:
@@ -86,8 +90,8 @@ class Distill(Stage):
                     f"student.init_from has {len(origin.classes)} classes and the teacher {len(classes)}. "
                     "Name another model, or set student.init_from=scratch."
                 )
-            weights = {name: value.clone() for name, value in origin.network.state_dict().items()}
-            network.load_state_dict(weights, assign=True)
+            weights |= {name: value.clone() for name, value in origin.network.state_dict().items() if name in weights}
+        network.load_state_dict(weights, assign=True)
         times = tuple(teacher.times(config.generate.steps))
         schedule = Schedule.snapped(config.student.schedule, times)
         return Model(network, schedule, design.context, classes, teacher_times=times, autoencoder=teacher.autoencoder)

@@ -1,5 +1,7 @@
 """A study's plots."""
 
+from typing import Any
+
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -11,7 +13,7 @@ MARKERS = "osD^vP"
 
 def quality_against_time(summary: Summary) -> Figure:
     figure = Figure((10, 5.2), dpi=110, layout="constrained")
-    axes, marks = figure.subplots(), []
+    axes, marks = figure.subplots(), list[Any]()
     for number, line in enumerate(summary.lines):
         (x, _), (y, deviation) = spread(line.values("seconds_per_image")), spread(line.values("frechet_distance"))
         style = MARKERS[(number + number // 10) % len(MARKERS)]

@@ -41,7 +41,7 @@ def _animation(summary: Summary) -> tuple[str, bytes] | None:
     """Of the best student."""
     students = [line for line in summary.lines if line.cells[0].model in ("regression", "adversarial")]
     best = min(students, key=lambda line: line.values("frechet_distance")[0], default=None)
-    model = best and cell_model(best.cells[0])
+    model = cell_model(best.cells[0]) if best else None
     if best is None or model is None:
         return None
     labels, columns = showcase_labels(len(model.classes), model.grid.size * (8 if model.autoencoder else 1))

@@ -36,6 +36,7 @@ def components(config: Config) -> Study:
         Row("ARD", whole | _history(True, False), "regression"),
         Row("no shortcut", constant | _history(True, True), "regression", 2.05),
         *_students("XYZFlow", _history(True, True), 2.02, 1.63),
+        Row("history bias", _history(True, True) | {"student.history_bias": -4}, "regression"),
     ]
     return Study("components", rows, "Table 4: what each kind of history, the shortcut and fine-tuning add.")
 
@@ -90,7 +91,7 @@ STUDIES: dict[str, Callable[[Config], Study]] = {
 
 
 def _history(own: bool, patch: bool) -> dict[str, Any]:
-    return {"student.own_history": own, "student.patch_history": patch}
+    return {"student.own_history": own, "student.patch_history": patch, "student.history_bias": None}
 
 
 def _constant(config: Config) -> dict[str, Any]:
@@ -124,7 +125,7 @@ def _trained_sizes(config: Config) -> list[Row]:
     """Only one of the teachers has the student's size, so all students start afresh, on the teacher's budget."""
     teacher, unit = config.teacher, 4 * config.teacher.size.heads
     student = {"student.size": vars(student_design(config).size), "student.token": teacher.token}
-    student |= {"student.init_from": "scratch"}
+    student |= {"student.init_from": "scratch", "student.history_bias": None}
     student |= {f"distill.{key}": getattr(teacher, key) for key in ("steps", "lr", "warmup_steps", "decay_steps")}
     rows = []
     for (name, (wider, deeper)), fids in zip(SCALES.items(), TABLE_3.values(), strict=True):

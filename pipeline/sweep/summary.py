@@ -1,6 +1,7 @@
 """A study's rows, each over its seeds: as a table and as CSV."""
 
 import csv
+import math
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -78,11 +79,30 @@ class Summary:
         head = ["row", "probe", *(f"patch {patch + 1}" for patch in range(width - 2))]
         return [head, *(row + ["-"] * (width - len(row)) for row in body)] if body else []
 
-    def notes(self) -> list[str]:
+    def budget_grid(self) -> list[list[str]]:
+        """The best row for any time budget: each is slower than the one before it, and closer to the reference."""
+        means = [
+            [spread(line.values(name))[0] for name in ("seconds_per_image", "frechet_distance")] for line in self.lines
+        ]
+        grid, least = [["best within the time", "s/image", self.distance]], math.inf
+        for (seconds, distance), line in sorted(zip(means, self.lines, strict=True), key=lambda pair: pair[0]):
+            if distance < least:
+                grid.append([line.row.name, f"{seconds:#.3g}", f"{distance:.2f}"])
+                least = distance
+        timings = {reading.results.timing for reading in self.readings.values()}
+        return grid if len(self._protocols) == len(timings) == 1 else []
+
+    @cached_property
+    def _protocols(self) -> dict[str, dict[str, None]]:
+        """The rows that were scored in each way."""
         protocols: dict[str, dict[str, None]] = {}
         for line in self.lines:
             for results in (reading.results for reading in line.readings):
                 protocols.setdefault(f"{results.title} {results.rows[0].samples:,} samples.", {})[line.row.name] = None
+        return protocols
+
+    def notes(self) -> list[str]:
+        protocols = self._protocols
         if len(protocols) == 1:
             notes = list(protocols)
         else:
@@ -94,7 +114,7 @@ class Summary:
         return notes
 
     def table(self) -> str:
-        parts = [_aligned(grid) for grid in (self.grid(BRIEF), self.probe_grid()) if grid[1:]]
+        parts = [_aligned(grid) for grid in (self.grid(BRIEF), self.probe_grid(), self.budget_grid()) if grid[1:]]
         failed = [f"{name} failed: {why}" for name, why in self.failures.items()]
         return "\n\n".join([*parts, "\n".join(self.notes() + failed)])
 

@@ -36,9 +36,9 @@ def tuned(monkeypatch):
 
 @pytest.fixture
 def build(random_network):
-    def model(shape="paper", context=Context(True, True)):  # noqa: B008
+    def model(shape="paper", context=Context(True, True), history_bias=False):  # noqa: B008
         size, grid = SHAPES[shape]
-        network = random_network(grid, size).requires_grad_(False)
+        network = random_network(grid, size, history_bias=history_bias).requires_grad_(False)
         for name, parameter in network.named_parameters():
             if name.endswith("bias"):
                 parameter.normal_(std=0.1, generator=torch.Generator().manual_seed(len(name)))
@@ -66,6 +66,14 @@ def test_the_plain_path_draws_what_the_cpu_does(build, context, monkeypatch):
     model = build(context=context)
     assert error(latents(on_gpu(model)), latents(model)) < 1e-4
     assert error(latents(on_gpu(model, torch.bfloat16)), latents(model)) < 3e-2
+
+
+def test_a_history_bias_counts_in_first_calls_and_replays(build):
+    model = build(history_bias=True)
+    model.network.history_bias -= 2
+    gpu = on_gpu(model, torch.float16)
+    for seed in range(3):
+        assert error(latents(gpu, seed=seed), latents(model, seed=seed)) < 5e-3
 
 
 def test_triton_runs_here():

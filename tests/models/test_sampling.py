@@ -32,11 +32,11 @@ def noise_for(grid, count=2):
 
 
 @pytest.mark.parametrize("context", CONTEXTS, ids=str)
-@given(grids_and_schedules())
+@given(grids_and_schedules(), st.booleans())
 @torch.no_grad()
-def test_cached_sampling_equals_the_masked_pass(random_network, context, case):
+def test_cached_sampling_equals_the_masked_pass(random_network, context, case, biased):
     grid, schedule = case
-    network, calls = random_network(grid), plan(schedule, context)
+    network, calls = random_network(grid, history_bias=biased), plan(schedule, context)
     cache = KVCache(network, calls, 2)
     for tensor in cache.keys + cache.values:
         tensor.fill_(math.nan)  # reading a slot before writing it would show
@@ -51,6 +51,20 @@ def test_cached_sampling_equals_the_masked_pass(random_network, context, case):
             sampled = (states[block.step + 1] - states[block.step]) / (ts[block.step + 1] - ts[block.step])
             torch.testing.assert_close(sampled, velocity[:, index], atol=1e-4, rtol=1e-4)
     assert regression_loss(network, trajectory, LABELS, schedule, context) < 1e-9
+
+
+@pytest.mark.parametrize("prefix", [False, True])
+@pytest.mark.parametrize(("bias", "seen"), [(0, True), (-60, False)])
+def test_the_history_bias_goes_from_all_history_to_none(random_network, prefix, bias, seen):
+    grid, context = Grid(1, 12, 6), Context(True, True, prefix)  # long enough for several bands
+    plain, biased = random_network(grid), random_network(grid, history_bias=True)
+    biased.load_state_dict(plain.state_dict() | {"history_bias": torch.full((2, 2), bias)})
+    calls = plan(PAPER, Context(seen, seen, prefix))
+    with torch.no_grad():
+        expected = rollout(plain, calls, KVCache(plain, calls, 2), noise_for(grid), LABELS)
+    assert regression_loss(biased, expected, LABELS, PAPER, context) < 1e-9
+    regression_loss(biased, [[2 * x for x in states] for states in expected], LABELS, PAPER, context).backward()
+    assert (biased.history_bias.grad.abs().min() > 1e-9) == seen
 
 
 @pytest.mark.parametrize("context", CONTEXTS, ids=str)

@@ -168,3 +168,17 @@ def test_cleaning_lists_only_what_no_config_uses(trained):
     assert unused([changed, job(trained)]) == []
     assert unused([job(trained, "distill.steps=40")]) == [], "a longer run goes on from the shorter"
     assert unused([job(trained, f"student.init_from={folder(trained, 'distill')}")]) == []
+
+
+def test_a_history_bias_starts_as_set_is_learnt_and_travels_with_the_model(trained, tmp_path):
+    from diffusers import DiffusionPipeline
+
+    from xyzflow.pipeline.export import export
+
+    path = run_stage("distill", Job.open("smoke", str(trained), ["student.history_bias=-4"])).path
+    model = xyzflow.load(path)
+    assert 0 < (model.network.history_bias + 4).abs().max() < 0.1
+    export(path, tmp_path / "out")
+    assert torch.equal(xyzflow.load(tmp_path / "out").sample([3, 7]), model.sample([3, 7]))
+    pipe = DiffusionPipeline.from_pretrained(tmp_path / "out", trust_remote_code=True)
+    assert torch.equal(pipe.transformer.history_bias, model.network.history_bias)

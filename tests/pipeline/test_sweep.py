@@ -4,6 +4,8 @@ import re
 import statistics
 import threading
 from base64 import b64decode
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from mlflow import MlflowClient
@@ -15,10 +17,12 @@ from xyzflow.pipeline.cleaning import unused
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.job import Job
 from xyzflow.pipeline.pictures import enlarged, picture_grid
+from xyzflow.pipeline.report import Results
 from xyzflow.pipeline.runner import run_stage, standings
 from xyzflow.pipeline.sweep import readings
 from xyzflow.pipeline.sweep.cells import Sweep
-from xyzflow.pipeline.sweep.summary import Line
+from xyzflow.pipeline.sweep.study import Row, Study
+from xyzflow.pipeline.sweep.summary import Line, Summary
 from xyzflow.pipeline.sweep.worker import Worker
 from xyzflow.pipeline.tracking import connect
 
@@ -103,6 +107,20 @@ def test_a_row_shows_the_mean_and_deviation_of_its_seeds():
     values = [1.0, 2.0, 6.0]
     line = Line(None, [], [readings.Reading("", None, 14, {"recall": value}, b"", {}) for value in values])
     assert line.shown("recall", "{:.3f}") == f"3.000 ± {statistics.stdev(values):.3f}" == "3.000 ± 2.646"
+
+
+def test_a_row_is_best_within_some_time_only_if_no_faster_one_is_better():
+    figures = {"slow": (9, 1), "slow and poor": (8, 3), "fast": (1, 4), "middling": (2, 2)}
+    results = Results("classifier", "FD", "digits", [SimpleNamespace(samples=8)], None, [], "a CPU")
+    cells = [SimpleNamespace(name=name, row=Row(name)) for name in figures]
+    found = {
+        name: readings.Reading("", results, 1, {"seconds_per_image": seconds, "frechet_distance": distance}, b"", {})
+        for name, (seconds, distance) in figures.items()
+    }
+    sweep = SimpleNamespace(cells=cells, study=Study("any", [cell.row for cell in cells]))
+    assert [row[0] for row in Summary(sweep, found, {}).budget_grid()[1:]] == ["fast", "middling", "slow"]
+    found["fast"] = replace(found["fast"], results=replace(results, extractor="another"))
+    assert Summary(sweep, found, {}).budget_grid() == []
 
 
 def test_the_animation_has_a_frame_for_each_step_and_ends_on_the_samples(trained):
