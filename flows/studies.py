@@ -28,7 +28,7 @@ def sweep(
     Args:
         config: A preset's name, or a YAML file.
         workdir: A folder, or a URL such as s3://bucket/run.
-        study: components, schedules, cells, teachers, probes, or a YAML file.
+        study: components, schedules, cells, teachers, probes, budget, or a YAML file.
         overrides: Changes to the config, each as key=value.
         seeds: Repeat the study for each of these.
     """

@@ -41,6 +41,7 @@ class XYZFlowTransformer(Transformer, ModelMixin, ConfigMixin):
         grid: dict[str, int],
         context: dict[str, bool],
         has_history_bias: bool,
+        has_step_embedding: bool,
         times: Sequence[Sequence[float]],
         teacher_times: Sequence[float] | None,
         guidance: Guidance,
@@ -52,7 +53,7 @@ class XYZFlowTransformer(Transformer, ModelMixin, ConfigMixin):
         default = torch.get_default_dtype()
         torch.set_default_dtype(torch.float32)  # diffusers builds under `torch_dtype`, too coarse for rotary angles
         try:
-            super().__init__(dimensions, layout, len(classes), has_history_bias)
+            super().__init__(dimensions, layout, len(classes), has_history_bias, has_step_embedding)
         finally:
             torch.set_default_dtype(default)
         ConfigMixin.register_to_config(self, **record)

@@ -52,7 +52,7 @@ def _steps(
     dt = torch.tensor([block.time(schedule) for block in following], device=labels.device) - times[moving]
 
     states = gather(trajectory, blocks)
-    velocity = masked_pass(network, states, labels, times, blocks, context)
+    velocity = masked_pass(network, states, labels, times, blocks, context, steps=schedule.steps)
     return velocity[:, moving], states[:, moving], gather(trajectory, following), dt[:, None, None]
 
 

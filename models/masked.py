@@ -22,12 +22,14 @@ def masked_pass(
     blocks: tuple[Block, ...],
     context: Context,
     features: list[Tensor] | None = None,
+    steps: tuple[int, ...] = (),
 ) -> Tensor:
-    """Velocities at `states`, (batch, block, token, channel)."""
+    """Velocities at `states`, (batch, block, token, channel). `steps` are the schedule's, for each patch."""
     size, mask = network.size, _mask(context, blocks, network.grid.patch_tokens, network.device)
     sparse = network.compiles(states) and size.width // size.heads >= 16 and network.history_bias is None
     attend: Attend = mask.sparse if sparse else partial(mask.banded, network.history_bias)
-    return network(states, [block.patch for block in blocks], network.modulations(labels, times), attend, features)
+    modulations = network.modulations(labels, times, [steps[block.patch] for block in blocks if steps])
+    return network(states, [block.patch for block in blocks], modulations, attend, features)
 
 
 def patch_causal_pass(
@@ -85,7 +87,7 @@ class _Mask:
         return create_block_mask(visible, None, None, count * tokens, count * tokens, self.device)
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=32)
 def _mask(context: Context, blocks: tuple[Block, ...], tokens: int, device: torch.device) -> _Mask:
     with torch.inference_mode(False):
         return _Mask(context, blocks, tokens, device)

@@ -116,7 +116,7 @@ class Model:
         guidance: Guidance | None = None,
     ) -> Trajectory:
         """Every state of one batch."""
-        calls, weights = plan(self._schedule(schedule), self.context), self._guidance(guidance)
+        calls, weights = plan(self.schedule_of(schedule), self.context), self._guidance(guidance)
         device = self.network.device
         return draw(self.network, calls, self.grid.split(noise.to(device)), labels.to(device), weights)
 
@@ -136,7 +136,7 @@ class Model:
             raise ModelError(f"The batch size must be at least 1, not {asked}.")
         return asked or max(1, BATCH_TOKENS // self.grid.side**2)
 
-    def _schedule(self, asked: Sequence[int] | Schedule | None) -> Schedule:
+    def schedule_of(self, asked: Sequence[int] | Schedule | None) -> Schedule:
         if asked is None:
             return self.schedule
         steps = asked.steps if isinstance(asked, Schedule) else asked

@@ -56,6 +56,7 @@ def to_record(network: Transformer, description: Description, latent: bool) -> d
         "grid": asdict(network.grid),
         "context": asdict(description.context),
         "has_history_bias": network.history_bias is not None,
+        "has_step_embedding": network.step_embedding is not None,
         "times": description.schedule.times,
         "teacher_times": description.teacher_times,
         "guidance": description.guidance,
@@ -138,10 +139,9 @@ class StoredModel:
         return fingerprint(self.record, weights_fingerprint(self.weights()), autoencoder and autoencoder.fingerprint())
 
     def network(self) -> Transformer:
+        extras = [bool(self.record.get(key)) for key in ("has_history_bias", "has_step_embedding")]
         with torch.device("meta"):
-            network = Transformer(
-                self.size, self.grid, len(self.description.classes), bool(self.record.get("has_history_bias"))
-            )
+            network = Transformer(self.size, self.grid, len(self.description.classes), *extras)
         try:
             network.load_state_dict(read_weights(self.weights()), assign=True)
         except RuntimeError as error:

@@ -47,17 +47,14 @@ def rollout(
 
 def _modulations(network: Transformer, plan: Plan, labels: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Each call's. adaLN is a third of the weights and does not depend on the state, so it runs for many at once."""
-    ahead = max(1, CONDITIONS // len(labels))
+    ahead, steps = max(1, CONDITIONS // len(labels)), plan.schedule.steps
     for start in range(0, len(plan.calls), ahead):
         calls = plan.calls[start : start + ahead]
+        blocks = [block for call in calls for block in call.blocks]
         # Filled on the device: a copy from the host would wait for it, and cannot be part of a CUDA graph.
-        times = [
-            labels.new_full((), block.time(plan.schedule), dtype=torch.float32)
-            for call in calls
-            for block in call.blocks
-        ]
-        sizes = [len(call.blocks) for call in calls]
-        yield from zip(*(m.split(sizes, dim=1) for m in network.modulations(labels, torch.stack(times))), strict=True)
+        times = torch.stack([labels.new_full((), block.time(plan.schedule), dtype=torch.float32) for block in blocks])
+        modulations = network.modulations(labels, times, [steps[block.patch] for block in blocks])
+        yield from zip(*(m.split([len(call.blocks) for call in calls], dim=1) for m in modulations), strict=True)
 
 
 def gather(trajectory: Trajectory, blocks: Sequence[Block]) -> Tensor:

@@ -41,13 +41,16 @@ class Transformer(nn.Module):
 
     As in xAR, a norm, a projection and a second position table stand halfway up. Label `classes` is "no class".
     The position tables are row-major over the whole latent, so the same weights fit every cell size.
-    `history_bias`, which xAR lacks, is what each head of each layer adds to its attention scores on history.
+    xAR lacks two parts. `history_bias` is what each head of each layer adds to its attention scores on history, and
+    `step_embedding` tells a student of several schedules how long its step is, which its state does not show.
     """
 
     positions: Tensor
     rotary: Tensor
 
-    def __init__(self, size: Size, grid: Grid, classes: int, history_bias: bool = False) -> None:
+    def __init__(
+        self, size: Size, grid: Grid, classes: int, history_bias: bool = False, step_embedding: bool = False
+    ) -> None:
         super().__init__()
         self.size, self.grid, self.classes = size, grid, classes
         self.recompute = False  # activation checkpointing, for the masked pass
@@ -65,13 +68,14 @@ class Transformer(nn.Module):
         self.output_norm = nn.RMSNorm(width, eps=EPS)
         self.output = nn.Linear(width, grid.token_channels)
         self.history_bias = nn.Parameter(torch.empty(size.depth, size.heads)) if history_bias else None
+        self.step_embedding = TimeEmbedding(width) if step_embedding else None
         self.register_buffer("positions", grid.positions(), persistent=False)
         self.register_buffer("rotary", rotary_table(grid, width // size.heads), persistent=False)
         self._initialise()
 
     def _initialise(self) -> None:
         for name, parameter in self.named_parameters():
-            if name.endswith("bias") or "adaln" in name or name == "output.weight":
+            if name.endswith("bias") or "adaln" in name or name in ("output.weight", "step_embedding.second.weight"):
                 nn.init.zeros_(parameter)  # every layer starts as the identity
             elif "embedding" in name or "position" in name:
                 nn.init.normal_(parameter, std=0.02)
@@ -86,9 +90,15 @@ class Transformer(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.output.weight.dtype
 
-    def modulations(self, labels: Tensor, times: Tensor) -> list[Tensor]:
-        """Each layer's adaLN output, from labels (batch) and times (block) or (batch, block)."""
-        condition = silu(self.class_embedding(labels)[:, None] + self.time_embedding(times))
+    def modulations(self, labels: Tensor, times: Tensor, steps: Sequence[int] = ()) -> list[Tensor]:
+        """Each layer's adaLN output, from labels (batch) and times (block) or (batch, block).
+
+        `steps` holds, for each block, the number of steps that its patch takes.
+        """
+        condition = self.class_embedding(labels)[:, None] + self.time_embedding(times)
+        if self.step_embedding is not None and steps:
+            condition = condition + self.step_embedding(torch.stack([times.new_full((), 1 / n) for n in steps]))
+        condition = silu(condition)
         return [layer.adaln(condition)[:, :, None] for layer in self.layers]  # type: ignore[operator]
 
     def forward(

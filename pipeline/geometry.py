@@ -132,7 +132,7 @@ def student_design(config: Config) -> StudentDesign:
     # A patch of the student's may depend on noise that it has not seen yet, unless the teacher draws the same patches.
     same_patches = teacher is not None and teacher[1].cell * teacher[1].token == grid.cell * grid.token
     prefix = (not same_patches and grid.patches > 1) if student.noise_prefix is None else student.noise_prefix
-    blocks = sum(student.schedule) + grid.patches * (1 + prefix) - 1
+    blocks = max(map(sum, student.schedules)) + grid.patches * (1 + prefix) - 1
     _check_sequence(blocks * grid.patch_tokens, "Shorten student.schedule, or raise student.token.")
     bias = student.history_bias if student.own_history or student.patch_history else None
     return StudentDesign(size, grid, Context(student.own_history, student.patch_history, prefix), start, bias)

@@ -90,6 +90,8 @@ def _miniature(config: Config, device: torch.device) -> Config:
         "generate.count": drawn,
         "generate.batch_size": drawn,
         "generate.steps": max(config.student.schedule),
+        "student.more_schedules": [],
+        "evaluate.schedule": None,
         "generate.schedules": [],
         "adversarial.batch_size": rows if rows < group else rows - rows % group,
         "adversarial.start_step": 0,

@@ -15,7 +15,7 @@ def sweep(
     config: ConfigName,
     workdir: WorkdirOption,
     study: Annotated[
-        str, Option(metavar="NAME|FILE", help="components, schedules, cells, teachers, probes, or a YAML file.")
+        str, Option(metavar="NAME|FILE", help="components, schedules, cells, teachers, probes, budget, or a YAML file.")
     ],
     seeds: Seeds = None,
     overrides: Overrides = None,

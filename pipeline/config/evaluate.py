@@ -3,7 +3,7 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from .section import BatchSize, Section, Whole, listed
+from .section import BatchSize, Section, Steps, Whole, listed
 
 ModelName = Literal["teacher", "undistilled", "regression", "adversarial"]
 MODELS: tuple[ModelName, ...] = get_args(ModelName)
@@ -16,6 +16,7 @@ class Evaluate(Section):
     models: Annotated[tuple[ModelName, ...], BeforeValidator(listed)] = Field(
         MODELS, min_length=1, description="The table's rows: teacher, undistilled, regression, adversarial"
     )
+    schedule: Steps | None = Field(None, description="What the students are sampled with; by default their own")
     others: dict[str, str] = Field({}, max_length=32, description="More rows: a name, and a folder or .npz of samples")
     features: str = Field(
         "auto",

@@ -52,6 +52,7 @@ class Teacher(Training):
 
 class Student(Section):
     schedule: Steps = Field((5, 4, 3, 2), description="Steps for each patch")
+    more_schedules: tuple[Steps, ...] = Field((), max_length=16, description="Train one student for these too")
     own_history: bool = Field(True, description="A patch sees its own earlier states (Eq. 3)")
     patch_history: bool = Field(True, description="A patch sees earlier patches' trajectories (Eq. 4)")
     history_bias: Real | None = Field(None, ge=-20, le=20, description="Start of a learnt attention bias on history")
@@ -62,6 +63,10 @@ class Student(Section):
     size: NetworkSize | None = Field(None, description="By default that of the starting weights")
     token: Whole | None = Field(None, ge=1, description="By default that of the starting weights, or 1")
     cell: Whole | None = Field(None, ge=1, description="By default the teacher's, or 2×2 patches")
+
+    @property
+    def schedules(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(dict.fromkeys((self.schedule, *self.more_schedules)))
 
 
 class Generate(Section):
@@ -104,4 +109,4 @@ class Compute(Section):
     processes: Whole = Field(1, ge=1, le=1024, description="Processes that a flow launches for a stage")
     micro_batch: BatchSize | None = Field(None, description="Samples a process holds at once; gradients accumulate")
     recompute: bool = Field(False, description="Activation checkpointing: less memory, a third more time")
-    fan_out: Whole = Field(1, ge=1, le=1024, description="Prefect runs over which a deployment spreads generation")
+    fan_out: Whole = Field(1, ge=1, le=1024, description="Prefect runs that share generation, or a study")

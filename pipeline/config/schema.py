@@ -26,6 +26,8 @@ class Config(Section):
             raise ValueError("Set data.source to train a teacher, or teacher.source to bring one.")
         for name, schedules in (
             ("student.schedule", [self.student.schedule]),
+            ("student.more_schedules", self.student.more_schedules),
+            ("evaluate.schedule", [self.evaluate.schedule or self.student.schedule]),
             ("generate.schedules", self.generate.schedules),
         ):
             most = max(map(max, schedules), default=0)
@@ -34,6 +36,9 @@ class Config(Section):
                     f"{name} takes {most} steps on a patch, more than the teacher's {self.generate.steps}. "
                     "Lower it, or raise generate.steps."
                 )
+            patches = len(self.student.schedule)
+            if name != "generate.schedules" and any(len(steps) != patches for steps in schedules):
+                raise ValueError(f"A schedule in {name} must have {patches} entries, as student.schedule has.")
         batch, group = self.adversarial.batch_size, self.adversarial.norm_group
         if self.adversarial.steps and self.adversarial.loss == "hinge" and batch % min(group, batch):
             nearest = min((n for n in range(1, batch + 1) if batch % n == 0), key=lambda n: abs(n - group))

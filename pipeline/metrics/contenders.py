@@ -43,18 +43,21 @@ def identity(name: ModelName, config: Config, inputs: Inputs) -> dict[str, Any]:
     if SOURCES[name] == "teacher":
         settings |= {"generate.steps": config.generate.steps, "generate.guidance": teacher_guidance(config)}
     if name == "undistilled":
-        settings["student.schedule"] = config.student.schedule
+        settings["student.schedule"] = config.evaluate.schedule or config.student.schedule
+    elif name != "teacher" and config.evaluate.schedule not in (None, config.student.schedule):
+        settings["evaluate.schedule"] = config.evaluate.schedule
     return settings
 
 
 def load_sampler(name: ModelName, config: Config, inputs: Inputs, ranks: Ranks) -> Sampler:
     if SOURCES[name] != "teacher":
-        return _patchwise(load_model(inputs[SOURCES[name]]).to(ranks.device, ranks.dtype))
+        student = load_model(inputs[SOURCES[name]]).to(ranks.device, ranks.dtype)
+        return _patchwise(replace(student, schedule=student.schedule_of(config.evaluate.schedule)))
 
     teacher = load_teacher(config, inputs["teacher"]).to(ranks.device, ranks.dtype)
     if teacher.autoencoder is not None:
         teacher.autoencoder.to(ranks.device, ranks.dtype)
-    guidance, counts = teacher_guidance(config), config.student.schedule
+    guidance, counts = teacher_guidance(config), config.evaluate.schedule or config.student.schedule
     steps = config.generate.steps if name == "teacher" else max(counts)
     if not isinstance(teacher, PatchwiseTeacher):
         facts = teacher.shape, len(teacher.classes), teacher.autoencoder

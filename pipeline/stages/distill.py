@@ -40,6 +40,7 @@ class Distill(Stage):
         named = design.start in ("teacher", "scratch")
         student = asdict(design.context) | {
             "schedule": config.student.schedule,
+            "more_schedules": config.student.schedules[1:],
             "history_bias": design.history_bias,
             "size": asdict(design.size),
             "cell": design.grid.cell,
@@ -75,8 +76,9 @@ class Distill(Stage):
     def _student(self, work: Work) -> Model:
         config, design, classes = self.config, student_design(self.config), class_names(self.config)
         teacher = load_teacher(config, work.inputs["teacher"])
-        with seeded(config.seed), torch.device("cpu" if design.start == "scratch" else "meta"):
-            network = Transformer(design.size, design.grid, len(classes), design.history_bias is not None)
+        several = len(config.student.schedules) > 1
+        with seeded(config.seed), torch.device("cpu" if design.start == "scratch" or several else "meta"):
+            network = Transformer(design.size, design.grid, len(classes), design.history_bias is not None, several)
         weights = network.state_dict()
         if design.history_bias is not None:
             weights["history_bias"] = torch.full(weights["history_bias"].shape, design.history_bias)

@@ -83,7 +83,7 @@ class Generate(Stage):
         schedule = ",".join(map(str, self.config.student.schedule))
         own = set(lacking) <= set(teacher_states([self.config.student.schedule], self.config.generate.steps))
         return (
-            f"{f'student.schedule {schedule}' if own else 'generate.schedules'} needs teacher steps "
+            f"{f'student.schedule {schedule}' if own else 'a further schedule'} needs teacher steps "
             f"{', '.join(map(str, lacking))}, which the existing store does not hold "
             "(one store serves all the schedules listed in generate.schedules)"
         )
@@ -166,7 +166,7 @@ class Generate(Stage):
 
     def _states(self) -> tuple[int, ...]:
         generate = self.config.generate
-        return teacher_states([self.config.student.schedule, *generate.schedules], generate.steps)
+        return teacher_states([*self.config.student.schedules, *generate.schedules], generate.steps)
 
     def _bytes(self) -> int:
         return 2 * len(self._states()) * math.prod(space(self.config).shape)

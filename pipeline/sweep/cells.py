@@ -15,7 +15,7 @@ from ..job import Job
 from ..metrics.contenders import SOURCES
 from ..runner import check
 from ..stages.adversarial import Adversarial
-from .paper import STUDIES
+from .built_in import STUDIES
 from .study import MAX_CELLS, Row, Study, read_study
 
 STAGE = "sweep"
@@ -94,11 +94,11 @@ def _cell(base: Job, row: Row, probed: bool) -> Cell:
 
 def _sharing_stores(cells: list[Cell]) -> list[Cell]:
     """Every store holds the states of all the study's schedules."""
-    counts = {count for cell in cells for count in cell.job.config.student.schedule}
+    counts = {count for cell in cells for steps in cell.job.config.student.schedules for count in steps}
     shared = []
     for cell in cells:
         config = cell.job.config
-        own = {count for steps in (config.student.schedule, *config.generate.schedules) for count in steps}
+        own = {count for steps in (*config.student.schedules, *config.generate.schedules) for count in steps}
         wanted = own | {count for count in counts if count <= config.generate.steps}
         job = cell.job if wanted == own else _changed(cell.job, {"generate.schedules": [sorted(wanted)]})
         shared.append(replace(cell, job=job))

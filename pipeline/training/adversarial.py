@@ -49,7 +49,7 @@ class FineTuning(Regression):
         noise = torch.from_numpy(random.standard_normal((size, *self.model.grid.shape), np.float32)[self.rows])
         return super().batch(step) | {"real": real, "real_labels": labels, "noise": noise}
 
-    def step(self, step: int, batch: Batch) -> Figures:
+    def learn(self, step: int, batch: Batch) -> Figures:
         started = step >= self.adversarial.start_step
         gradient = self.optimiser.gradient
         figures = self.backward(batch)
@@ -78,8 +78,8 @@ class FineTuning(Regression):
         for share, part in self.parts(batch):
             labels = part["real_labels"]
             with self.ranks.autocast():
-                own = model.trajectory(labels, part["noise"])
-                drawn = retraced(self.network, own, labels, model.schedule, model.context) if started else result(own)
+                own = model.trajectory(labels, part["noise"], self.schedule)
+                drawn = retraced(self.network, own, labels, self.schedule, model.context) if started else result(own)
             fake = self.teacher.features(model.grid.join(drawn), labels)
             loss, critics = self.critic.judge(fake, part["real"], labels, share)
             if started:

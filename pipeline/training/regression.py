@@ -8,12 +8,12 @@ from torch.nn.functional import mse_loss
 from ...models.losses import regression_loss
 from ...models.model import Model
 from ...models.sampling import Trajectory, result
-from ...models.schedule import snap
+from ...models.schedule import Schedule, snap
 from ...storage.trajectories import TrajectoryStore
 from ..config import Config
 from ..config.method import Training
 from ..ranks import Ranks
-from .objective import Batch, Objective
+from .objective import Batch, Figures, Objective
 
 
 def held_out_count(config: Config) -> int:
@@ -25,17 +25,23 @@ class Regression(Objective):
     def __init__(self, model: Model, store: TrajectoryStore, settings: Training, config: Config, ranks: Ranks) -> None:
         super().__init__(model, settings, config, ranks)
         self.store, self.count, self.held_out = store, config.generate.count, held_out_count(config)
-        self.columns = [
-            [store.layout.steps.index(state) for state in snap(steps, config.generate.steps)]
-            for steps in model.schedule.steps
-        ]
+        self.teacher_steps = config.generate.steps
+        self.schedules = [model.schedule, *map(model.schedule_of, config.student.schedules[1:])]
+        self.schedule = model.schedule  # that of the step under way
+
+    def step(self, step: int, batch: Batch) -> Figures:
+        self.schedule = self.schedules[step % len(self.schedules)]
+        return self.learn(step, batch)
+
+    def learn(self, step: int, batch: Batch) -> Figures:
+        return super().step(step, batch)
 
     def batch(self, step: int) -> Batch:
         return self._read(self.held_out + self.indices(step, self.count - self.held_out))
 
     def loss(self, batch: Batch) -> Tensor:
-        model = self.model
-        return regression_loss(model.network, self._trajectory(batch), batch["labels"], model.schedule, model.context)
+        taught = self._trajectory(batch, self.schedule)
+        return regression_loss(self.network, taught, batch["labels"], self.schedule, self.model.context)
 
     @torch.no_grad()
     def validate(self, model: Model) -> dict[str, float]:
@@ -45,7 +51,7 @@ class Regression(Objective):
         for start in mine[::size]:
             batch = self._read(np.arange(start, min(start + size, mine.stop)))
             batch = {name: rows.to(self.ranks.device) for name, rows in batch.items()}
-            taught, labels = self._trajectory(batch), batch["labels"]
+            taught, labels = self._trajectory(batch, model.schedule), batch["labels"]
             with self.ranks.autocast():
                 loss = regression_loss(model.network, taught, labels, model.schedule, model.context)
                 own = model.trajectory(labels, batch["states"][:, 0])
@@ -57,6 +63,7 @@ class Regression(Objective):
         states, labels = self.store.read(indices)
         return {"states": torch.from_numpy(states), "labels": torch.from_numpy(labels)}
 
-    def _trajectory(self, batch: Batch) -> Trajectory:
+    def _trajectory(self, batch: Batch, schedule: Schedule) -> Trajectory:
         states = self.model.grid.split(batch["states"].float())  # (batch, state, patch, token, channel)
-        return [[states[:, column, patch] for column in columns] for patch, columns in enumerate(self.columns)]
+        columns = [map(self.store.layout.steps.index, snap(steps, self.teacher_steps)) for steps in schedule.steps]
+        return [[states[:, column, patch] for column in own] for patch, own in enumerate(columns)]

@@ -47,7 +47,7 @@ def test_the_sampler_compiles_as_one_graph_with_static_shapes(random_network):
 @pytest.mark.parametrize("guidance", [None, [2.3] * 4])
 def test_the_sampler_never_reads_a_value_on_the_host(random_network, guidance):
     """Tensors on the meta device have no values, so reading one raises."""
-    network = random_network(GRID, Size(8, 1, 1), history_bias=guidance is None).to("meta")
+    network = random_network(GRID, Size(8, 1, 1), history_bias=not guidance, step_embedding=not guidance).to("meta")
     noise, cache = GRID.split(torch.empty(2, *GRID.shape, device="meta")), KVCache(network, CALLS, 4 if guidance else 2)
     assert result(rollout(network, CALLS, cache, noise, LABELS.to("meta"), guidance)).shape == noise.shape
 

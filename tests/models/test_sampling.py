@@ -34,9 +34,9 @@ def noise_for(grid, count=2):
 @pytest.mark.parametrize("context", CONTEXTS, ids=str)
 @given(grids_and_schedules(), st.booleans())
 @torch.no_grad()
-def test_cached_sampling_equals_the_masked_pass(random_network, context, case, biased):
+def test_cached_sampling_equals_the_masked_pass(random_network, context, case, extras):
     grid, schedule = case
-    network, calls = random_network(grid, history_bias=biased), plan(schedule, context)
+    network, calls = random_network(grid, history_bias=extras, step_embedding=extras), plan(schedule, context)
     cache = KVCache(network, calls, 2)
     for tensor in cache.keys + cache.values:
         tensor.fill_(math.nan)  # reading a slot before writing it would show
@@ -44,7 +44,7 @@ def test_cached_sampling_equals_the_masked_pass(random_network, context, case, b
 
     blocks = context.blocks(schedule)
     times = torch.tensor([block.time(schedule) for block in blocks])
-    velocity = masked_pass(network, gather(trajectory, blocks), LABELS, times, blocks, context)
+    velocity = masked_pass(network, gather(trajectory, blocks), LABELS, times, blocks, context, steps=schedule.steps)
     for index, block in enumerate(blocks):
         if block.moves:
             states, ts = trajectory[block.patch], schedule.times[block.patch]
@@ -133,7 +133,7 @@ class GaussianFlow:
     classes = 3
     means = torch.tensor([1.0, 0.0, -2.0, 0.25])
 
-    def modulations(self, labels, times):
+    def modulations(self, labels, times, steps):
         return [torch.stack(torch.broadcast_tensors(self.means[labels][:, None], times), dim=-1)[:, :, None]]
 
     def __call__(self, states, patches, modulations, attend):

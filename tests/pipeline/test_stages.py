@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.job import Job
 from xyzflow.pipeline.planning import describe_plan
 from xyzflow.pipeline.runner import run_stage, standings
+from xyzflow.pipeline.training import regression
 from xyzflow.storage.errors import StorageError
 from xyzflow.storage.trajectories import TrajectoryStore
 from xyzflow.storage.verify import verify
@@ -170,15 +172,32 @@ def test_cleaning_lists_only_what_no_config_uses(trained):
     assert unused([job(trained, f"student.init_from={folder(trained, 'distill')}")]) == []
 
 
-def test_a_history_bias_starts_as_set_is_learnt_and_travels_with_the_model(trained, tmp_path):
+def test_a_history_bias_and_a_step_embedding_are_learnt_and_travel_with_the_model(trained, tmp_path):
     from diffusers import DiffusionPipeline
 
     from xyzflow.pipeline.export import export
 
-    path = run_stage("distill", Job.open("smoke", str(trained), ["student.history_bias=-4"])).path
-    model = xyzflow.load(path)
+    extras = job(trained, "student.history_bias=-4", "student.more_schedules=[[2,2,1,1]]")
+    model = xyzflow.load(path := run_stage("distill", extras).path)
     assert 0 < (model.network.history_bias + 4).abs().max() < 0.1
+    one, two = (model.trajectory(torch.tensor([3]), torch.ones(1, 1, 8, 8), [n] * 4)[0] for n in (1, 2))
+    assert not torch.allclose(one[1] - one[0], 2 * (two[1] - two[0]), atol=1e-5)  # the first velocities
+
     export(path, tmp_path / "out")
     assert torch.equal(xyzflow.load(tmp_path / "out").sample([3, 7]), model.sample([3, 7]))
     pipe = DiffusionPipeline.from_pretrained(tmp_path / "out", trust_remote_code=True)
-    assert torch.equal(pipe.transformer.history_bias, model.network.history_bias)
+    torch.testing.assert_close(pipe.transformer.state_dict(), model.network.state_dict(), rtol=0, atol=0)
+
+
+def test_schedules_are_trained_in_turn_and_evaluated_as_asked(trained, monkeypatch):
+    seen, loss = [], regression.regression_loss
+
+    def watched(network, trajectory, labels, schedule, context):
+        seen.extend([tuple(len(states) - 1 for states in trajectory)] * torch.is_grad_enabled())
+        return loss(network, trajectory, labels, schedule, context)
+
+    monkeypatch.setattr(regression, "regression_loss", watched)
+    settings = ["student.more_schedules=[[2,2,1,1]]", "distill.steps=4", "evaluate.models=regression"]
+    path = run_stage("evaluate", job(trained, *settings, "evaluate.schedule=2,2,1,1"), with_inputs=True).path
+    assert seen == [(5, 4, 3, 2), (2, 2, 1, 1)] * 2
+    assert json.loads(Path(path, "results.json").read_text())["rows"][0]["steps"] == 6

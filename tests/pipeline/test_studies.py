@@ -7,7 +7,7 @@ from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.geometry import student_design
 from xyzflow.pipeline.job import Job
 from xyzflow.pipeline.stages.generate import Generate
-from xyzflow.pipeline.sweep import paper
+from xyzflow.pipeline.sweep import built_in
 from xyzflow.pipeline.sweep.cells import Sweep
 
 FILE = "seeds: [3, 4]\nrows:\n  plain:\n  blind: {student: {own_history: false}}\ngrid:\n  distill.lr: [1e-4, 2e-4]\n"
@@ -16,7 +16,7 @@ FILE = "seeds: [3, 4]\nrows:\n  plain:\n  blind: {student: {own_history: false}}
 @pytest.fixture
 def expand(tmp_path):
     def sweep(study, *overrides, seeds=None):
-        if study not in paper.STUDIES:
+        if study not in built_in.STUDIES:
             (tmp_path / "mine.yaml").write_bytes(study.encode())
             study = str(tmp_path / "mine.yaml")
         return Sweep.open(Job.open("smoke", str(tmp_path / "work"), overrides), study, seeds)
@@ -47,6 +47,12 @@ def test_one_store_of_15_states_serves_table_6(expand):
     assert [sum(cell.job.config.student.schedule) for cell in sweep.cells[1:]] == [14, 15, 16, 10, 32, 20, 15, 11]
 
 
+def test_the_budget_study_samples_one_student_in_five_ways(expand):
+    configs = [cell.job.config for cell in expand("budget").cells[1:]]
+    assert len({(config.student, config.distill) for config in configs}) == 1
+    assert [sum(config.evaluate.schedule) for config in configs] == [14, 10, 8, 6, 4]
+
+
 def test_cells_go_as_far_as_the_latent_allows(expand):
     assert [student_design(cell.job.config).grid.patches for cell in expand("cells").cells[1:]] == [16, 4, 1]
 
@@ -62,10 +68,10 @@ def test_teachers_differ_in_size_and_their_students_do_not(expand):
 def test_the_imagenet_teachers_are_the_papers(monkeypatch):
     config = load_config("imagenet-b")
     design = student_design(load_config("smoke"))
-    monkeypatch.setattr(paper, "outside_teacher", lambda _: "xAR")
-    monkeypatch.setattr(paper, "teacher_network", lambda _: (design.size, design.grid))
-    monkeypatch.setattr(paper, "student_design", lambda _: design)
-    sources = [row.settings["teacher.source"] for row in paper.teachers(config).rows if row.model == "teacher"]
+    monkeypatch.setattr(built_in, "outside_teacher", lambda _: "xAR")
+    monkeypatch.setattr(built_in, "teacher_network", lambda _: (design.size, design.grid))
+    monkeypatch.setattr(built_in, "student_design", lambda _: design)
+    sources = [row.settings["teacher.source"] for row in built_in.teachers(config).rows if row.model == "teacher"]
     assert sources == ["./teachers/xar-b", "./teachers/xar-l", "./teachers/xar-h", "facebook/DiT-XL-2-256"]
 
 

@@ -1,4 +1,4 @@
-"""The paper's studies, fitted to any config. Their FIDs are the paper's, for its Base model where it gives several."""
+"""The built-in studies, fitted to any config. Their FIDs are the paper's, for its Base model where it gives several."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +20,7 @@ TABLE_6 = {
     (5, 2, 2, 2): 1.70,
 }
 TABLE_3 = {"b": (1.61, 1.91, 1.32), "l": (1.28, 1.79, 1.25), "h": (1.24, 1.77, 1.25)}
+SHORT = [(5, 4, 3, 2), (4, 3, 2, 1), (2, 2, 2, 2), (2, 2, 1, 1), (1, 1, 1, 1)]
 SCALES = {"small": (3 / 4, 1 / 2), "middle": (1, 1), "large": (5 / 4, 5 / 4)}
 """Width and depth of xAR's B, L and H, against those of L."""
 
@@ -42,11 +43,20 @@ def components(config: Config) -> Study:
 
 
 def schedules(config: Config) -> Study:
-    patches, rows = student_design(config).grid.patches, [Row("teacher", model="teacher", paper=1.72)]
+    rows = [Row("teacher", model="teacher", paper=1.72)]
     for steps, fid in TABLE_6.items():
-        stretched = [steps[patch * len(steps) // patches] for patch in range(patches)]
-        rows += _students(str(Schedule.uniform(steps)), {"student.schedule": stretched}, None, fid)
+        rows += _students(str(Schedule.uniform(steps)), {"student.schedule": _stretched(steps, config)}, None, fid)
     return Study("schedules", rows, "Table 6: steps for each quarter of the patches.")
+
+
+def budget(config: Config) -> Study:
+    """The student gets the steps that one student for each schedule would."""
+    distill, lists = config.distill, [_stretched(steps, config) for steps in SHORT]
+    shared: dict[str, Any] = {"student.schedule": lists[0], "student.more_schedules": lists[1:]}
+    shared |= {f"distill.{key}": len(SHORT) * n for key in ("steps", "decay_steps") if (n := getattr(distill, key))}
+    rows = [Row("teacher", model="teacher")]
+    rows += [Row(str(Schedule.uniform(it)), shared | {"evaluate.schedule": _stretched(it, config)}) for it in SHORT]
+    return Study("budget", rows, "One student for several schedules, and the best of them for a time budget.")
 
 
 def cells(config: Config) -> Study:
@@ -86,12 +96,17 @@ def probes(config: Config) -> Study:
 
 
 STUDIES: dict[str, Callable[[Config], Study]] = {
-    study.__name__: study for study in (components, schedules, cells, teachers, probes)
+    study.__name__: study for study in (components, schedules, cells, teachers, probes, budget)
 }
 
 
 def _history(own: bool, patch: bool) -> dict[str, Any]:
     return {"student.own_history": own, "student.patch_history": patch, "student.history_bias": None}
+
+
+def _stretched(quarters: Sequence[int], config: Config) -> list[int]:
+    patches = len(config.student.schedule)
+    return [quarters[patch * len(quarters) // patches] for patch in range(patches)]
 
 
 def _constant(config: Config) -> dict[str, Any]:
