@@ -20,6 +20,7 @@ METRICS = {
     "precision": ("precision", "{:.3f}"),
     "recall": ("recall", "{:.3f}"),
     "class_accuracy": ("class", "{:.1%}"),
+    "novelty": ("novelty", "{:.2f}"),
     "seconds_per_image": ("s/image", "{:#.3g}"),
 }
 """Each metric's heading and format."""

@@ -9,6 +9,7 @@ from ..config.evaluate import FLOOR
 from ..report import Results, Row
 from . import adm
 from .cache import Cache
+from .copies import can_search, distance_to_training
 from .extractor import Extractor, Features
 from .image_sets import ImageSet
 from .reference import Reference, require_enough
@@ -40,6 +41,7 @@ class Comparison:
         self.pictures: dict[str, Tensor] = {}
         self.notes: list[str] = []
         self.floor: Row | None = None
+        self.training, self.usual_distance = training, 0.0
         if reference is not None:
             self._against_reference(reference, training, samples)
         else:
@@ -48,6 +50,8 @@ class Comparison:
 
     def add(self, images: ImageSet, steps: int | None = None, seconds: float | None = None) -> Row:
         row = self._row(images.name, images, self._features(images), self.target, steps)
+        if self.training and self.usual_distance:
+            row.metrics["novelty"] = distance_to_training(images, self.training) / self.usual_distance
         if seconds is not None:
             row.metrics["seconds_per_image"] = seconds
         self.rows.append(row)
@@ -85,6 +89,8 @@ class Comparison:
             features = self._features(images, 2 * MIN_IMAGES)
             self.target = Target.of(features.points, self.device, (given.mean, given.cov) if given else None)
             self.reference = f"{'the statistics and ' if given else ''}{len(features):,} images of {reference.name}"
+            if training and can_search(training):
+                self.usual_distance = distance_to_training(images, training)  # 0 if they are training images
             if reference.statistics and not given:
                 self.notes.append("The reference's mu and sigma are another extractor's, so its images serve instead.")
         if training is not None and training.count >= MIN_IMAGES:

@@ -14,8 +14,10 @@ from torchmetrics.image.inception import InceptionScore
 from torchmetrics.image.kid import KernelInceptionDistance
 
 from xyzflow.pipeline.metrics import frechet, neighbours, scores
+from xyzflow.pipeline.metrics.copies import distance_to_training
 from xyzflow.pipeline.metrics.extractor import Features
 from xyzflow.pipeline.metrics.frechet import frechet_distance, moments
+from xyzflow.pipeline.metrics.image_sets import ImageSet
 from xyzflow.pipeline.metrics.neighbours import Manifold, precision_recall
 
 CPU = torch.device("cpu")
@@ -141,3 +143,15 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 """
     kilobytes = int(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout)
     assert kilobytes < 500_000  # the smaller of the two tables has 2,000,000
+
+
+def test_the_distance_to_training_images_is_scikit_learns_and_0_for_copies():
+    pixels = torch.randint(256, (50, 1, 4, 4), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+
+    def images(rows):
+        return ImageSet("", "", (1, 4, 4), len(rows), ("0",), lambda: ((it, it[:, 0, 0, 0]) for it in rows.split(7)))
+
+    training, unseen = pixels[:39], pixels[39:]
+    distances, _ = NearestNeighbors(n_neighbors=1).fit(training.flatten(1).double()).kneighbors(unseen.flatten(1))
+    assert distance_to_training(images(unseen), images(training)) == pytest.approx(np.median(distances))
+    assert distance_to_training(images(training[5:]), images(training)) == 0
