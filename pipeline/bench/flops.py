@@ -31,7 +31,11 @@ def forward(size: Size, grid: Grid, blocks: tuple[Block, ...], context: Context)
 
 
 def sampling(size: Size, grid: Grid, schedule: Schedule, context: Context) -> int:
-    return forward(size, grid, context.blocks(schedule), context).total
+    """Blocks that take no step need only their keys and values from the last layer."""
+    blocks, width, tokens = context.blocks(schedule), size.width, grid.patch_tokens
+    riding = context.mask(blocks)[[index for index, block in enumerate(blocks) if not block.moves]]
+    spared = 2 * width * len(riding) * tokens * (width + 3 * int(8 * width / 3) + grid.token_channels)
+    return forward(size, grid, blocks, context).total - spared - 4 * width * int(riding.sum()) * tokens**2
 
 
 def student(work: Workload) -> int:

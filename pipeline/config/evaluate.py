@@ -8,7 +8,7 @@ from .section import BatchSize, Section, Steps, Whole, listed
 ModelName = Literal["teacher", "undistilled", "regression", "adversarial"]
 MODELS: tuple[ModelName, ...] = get_args(ModelName)
 FLOOR = "real data"
-NAME_LENGTH = 20
+NAME_LENGTH = 17
 
 
 class Evaluate(Section):

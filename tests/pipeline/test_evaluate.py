@@ -16,6 +16,7 @@ from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.job import Job
 from xyzflow.pipeline.metrics import drawing
 from xyzflow.pipeline.metrics.extractor import Extractor
+from xyzflow.pipeline.metrics.image_sets import training_images
 from xyzflow.pipeline.report import METRICS, Results
 from xyzflow.pipeline.teachers import load_model
 from xyzflow.pipeline.tracking import Tracker
@@ -115,7 +116,7 @@ def test_every_model_is_a_run_with_the_same_metrics_beside_the_floor(whole):
     for name in models:
         parameters, metrics, grids = whole.tracker.children[name]
         assert metrics == whole.metrics[name]
-        assert metrics.keys() == METRICS.keys()
+        assert metrics.keys() == METRICS.keys() - {"novelty"}
         assert metrics["frechet_distance"] > 2 * whole.metrics[floor]["frechet_distance"]  # they are barely trained
         assert parameters["extractor"] == whole.results.extractor
         assert grids[0].startswith(b"\x89PNG")
@@ -204,7 +205,7 @@ def test_other_systems_samples_stand_in_the_table_under_the_same_protocol(whole,
     others = f"evaluate.others={{File: {whole.folder / 'teacher.npz'}, Folder: {tmp_path / 'pictures'}}}"
     metrics = Evaluation(workdir, "evaluate.models=teacher", others).metrics
     for name in "File", "Folder":
-        assert metrics[name].keys() == METRICS.keys() - {"class_accuracy", "seconds_per_image"}
+        assert metrics[name].keys() == METRICS.keys() - {"class_accuracy", "novelty", "seconds_per_image"}
         assert metrics[name] == pytest.approx({key: metrics["teacher"][key] for key in metrics[name]}, rel=1e-4)
 
 
@@ -216,6 +217,16 @@ def test_only_mu_and_sigma_give_the_distance_and_say_what_needs_images(whole, wo
     assert "precision and recall need the reference's images" in again.outcome.summary
     with pytest.raises(PipelineError, match="another extractor"):  # other images train another classifier
         Evaluation(workdir, "evaluate.models=teacher", reference, "data.limit=50", "teacher.steps=1")
+
+
+def test_copies_of_training_images_have_no_novelty_and_unseen_images_have_1(whole, workdir, tmp_path):
+    images, _ = next(training_images(whole.standing("prepare")).batches())
+    for name, pixels in ("copies", images), ("unseen", images.flip(2)):
+        np.savez(tmp_path / name, pixels.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy())
+    others = f"evaluate.others={{copies: {tmp_path / 'copies.npz'}, unseen: {tmp_path / 'unseen.npz'}}}"
+    reference = f"evaluate.reference={tmp_path / 'unseen.npz'}"
+    metrics = Evaluation(workdir, "evaluate.models=teacher", others, reference).metrics
+    assert (metrics["copies"]["novelty"], metrics["unseen"]["novelty"]) == (0, 1)
 
 
 def test_a_held_out_reference_is_fitted_as_the_training_images_are(tmp_path):

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from sklearn.datasets import load_digits
 
+from xyzflow.pipeline.config.evaluate import NAME_LENGTH
 from xyzflow.pipeline.errors import USER_ERRORS, PipelineError
 from xyzflow.pipeline.metrics import adm
 from xyzflow.pipeline.metrics.classifier import Classifier
@@ -82,7 +83,7 @@ def test_results_name_their_extractor_and_floor_and_are_not_called_fid(scored):
 
 def test_the_widest_table_fits_100_columns():
     metrics = dict.fromkeys(METRICS, 1.0) | {"frechet_distance": 12345.678, "inception_score": 999.9}
-    row = Row("x" * 20, 1_000_000, 4000, metrics | {"kid": -1.234e-5, "seconds_per_image": 1.234e-5})
+    row = Row("x" * NAME_LENGTH, 1_000_000, 4000, metrics | {"kid": -1.234e-5, "seconds_per_image": 1.234e-5})
     floor = Row("real data", 9, None, metrics)
     table = Results("extractor " * 20, "FID", "r" * 150, [row], floor, ["word " * 60], "a GPU").table()
     assert max(map(len, table.splitlines())) <= 100
