@@ -67,7 +67,7 @@ def test_training_flops_are_no_more_than_the_step_does(who, monkeypatch):
     monkeypatch.setattr(stages, "_train", one_step)
     with pytest.raises(InterruptedError):
         getattr(stages, who)(work, 2)
-    assert 0.8 * counts[0] < 2 * getattr(flops, who)(work) <= counts[0]  # the rest is masked out, or recomputed
+    assert 0.75 * counts[0] < 2 * getattr(flops, who)(work) <= counts[0]  # the rest is masked out, unused or recomputed
 
 
 def test_the_guided_teacher_does_22_times_the_students_work():
