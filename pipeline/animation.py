@@ -24,7 +24,9 @@ def denoising(
     """It ends on the images of `model.sample`."""
     indices = label_indices(labels, model.classes)
     if not 1 <= len(indices) <= MAX_IMAGES:
-        raise PipelineError(f"An animation shows 1 to {MAX_IMAGES} images, not {len(indices)}. Change the labels.")
+        raise PipelineError(
+            f"An animation shows 1 to {MAX_IMAGES} images, not {len(indices)}. Ask for fewer labels or repeats."
+        )
     frames = list(_frames(model, indices, seed, guidance, columns))
     durations = [1000 * min(0.35, SECONDS / len(frames))] * (len(frames) - 1) + [1000 * PAUSE]
     frames[0].save(content := io.BytesIO(), "GIF", save_all=True, append_images=frames[1:], duration=durations, loop=0)

@@ -63,7 +63,7 @@ def quality_against_time(results: Results) -> Figure:
             axes.plot(seconds, distance, "osD^"[number % 4], color=colour, markersize=9, label=label)
     label_seconds(axes)
     axes.set(xlabel=f"seconds per image\n{results.timing}", ylabel=f"{results.distance} (lower is better)")
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     lines = axes.get_lines()  # named one by one, or a label that starts with _ would be left out
     figure.legend(lines, [str(line.get_label()) for line in lines], loc="outside right center", fontsize=9)
     return figure

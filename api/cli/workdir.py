@@ -46,7 +46,9 @@ def status(workdir: WorkdirArgument, as_json: Annotated[bool, Option("--json", h
         count = f"{row.done:,}/{row.total:,}" if row.total else ""
         print(f"{row.stage:<12}{row.state:<9}{count:>20}  {row.path}" + (f"\n    {row.error}" if row.error else ""))
         first = next(other for other in artifacts if other.stage == artifact.stage)
-        if first is not artifact and artifact.settings:
+        if "study" in artifact.settings:
+            print(f"    the study {artifact.settings['study']}")
+        elif first is not artifact and artifact.settings:
             print(f"    against {first.key}: {first.changes(artifact)}")
     if not rows:
         print(f"No stage has run in {place} yet.")

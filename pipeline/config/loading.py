@@ -37,7 +37,9 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     try:
         return Config.model_validate(tree)
     except ValidationError as error:
-        problems = [_explain(problem) for problem in error.errors()]
+        # A list whose only item is bad is also reported as empty.
+        found = [it for it in error.errors() if not (it["type"] == "too_short" and it["input"])]
+        problems = [_explain(problem) for problem in found or error.errors()]
         raise PipelineError("\n".join(list(dict.fromkeys(problems))[:10])) from None
 
 

@@ -88,8 +88,8 @@ def teachers(config: Config) -> Study:
 
 
 def probes(config: Config) -> Study:
-    """A student that sees all noise at once has no patch left open, so it goes without the prefix."""
-    rows = [Row("student", {"student.noise_prefix": False}, "regression")]
+    """The student has equal steps, so that its patches compare, and no noise prefix, which would leave none open."""
+    rows = [Row("student", _constant(config) | {"student.noise_prefix": False}, "regression")]
     if teacher_network(config) is not None:
         rows.insert(0, Row("teacher", model="teacher"))
     return Study("probes", rows, "§3.2: whether later patches are easier to predict, and straighter.", probes=True)

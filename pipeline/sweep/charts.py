@@ -20,7 +20,7 @@ def quality_against_time(summary: Summary) -> Figure:
         marks.append(axes.errorbar(x, y, deviation, fmt=style, color=f"C{number}", markersize=8, capsize=3))
     label_seconds(axes)
     axes.set(xlabel="seconds per image", ylabel=f"{summary.distance} (lower is better)")
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
     names = [line.row.name[:50] for line in summary.lines[:24]]
     for text in figure.legend(marks[: len(names)], names, loc="outside right center", fontsize=9).get_texts():
         text.set_parse_math(False)

@@ -1,5 +1,6 @@
 """What a finished cell has to show."""
 
+import logging
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,8 @@ from ..ranks import Ranks
 from ..report import RESULTS, Results
 from ..runner import standings
 from .cells import Cell
+
+log = logging.getLogger(__name__)
 
 CONTEXTS, DRAWS = 100, 8
 """Each patch is probed after this many different starts of the image, and drawn so many times after each."""
@@ -40,7 +43,8 @@ def read_cell(cell: Cell, probed: bool) -> Reading:
     results = Results.from_json(artifact.folder.read_json(RESULTS))
     (row,) = (row for row in results.rows if row.name == cell.model)
     manifest = standing.inputs[SOURCES[cell.model]].manifest()
-    figures = manifest.info.get("figures", {}) if manifest else {}
+    validated = cell.job.config.evaluate.schedule in (None, cell.job.config.student.schedule)
+    figures = manifest.info.get("figures", {}) if manifest and validated else {}
     errors = {name: figures[name] for name in ("held_out_loss", "rollout_error") if name in figures}
     samples = artifact.folder.read(f"grids/{cell.model}.png")
     return Reading(artifact.key, results, row.steps, row.metrics | errors, samples, _probes(cell) if probed else {})
@@ -56,6 +60,7 @@ def _probes(cell: Cell) -> dict[str, list[float]]:
     config = cell.job.config
 
     def measure() -> dict[str, torch.Tensor]:
+        log.info("sweep: probing %s, with %d images for each patch.", cell.name, CONTEXTS * DRAWS)
         model = cell_model(cell)
         assert model is not None
         noise = starting_noise("evaluate", config.seed, range(CONTEXTS * DRAWS), model.grid.shape)

@@ -6,14 +6,16 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
+from ..metrics.contenders import SOURCES
 from ..report import METRICS
 from .cells import Cell, Sweep
 from .readings import Reading
-from .study import Row
+from .study import Row, dotted_settings
 
-COLUMNS = METRICS | {"held_out_loss": ("step error", "{:.2g}"), "rollout_error": ("image error", "{:.2g}")}
+COLUMNS = METRICS | {"held_out_loss": ("step error", "{:.1e}"), "rollout_error": ("image error", "{:.1e}")}
 BRIEF = ("frechet_distance", "recall", "class_accuracy", "rollout_error", "seconds_per_image")
 """What fits a terminal."""
 
@@ -110,7 +112,14 @@ class Summary:
             notes += ["Figures of different features, references or sample counts cannot be compared."] * bool(notes)
         if any(len(line.readings) > 1 for line in self.lines):
             notes.append("± is the standard deviation over seeds.")
-        notes += dict.fromkeys(f"Timed on {reading.results.timing}." for reading in self.readings.values())
+        for line in self.lines:
+            config, student = line.cells[0].job.config, SOURCES[line.cells[0].model] != "teacher"
+            if student and config.evaluate.schedule not in (None, *config.student.schedules):
+                notes.append(f"{line.row.name}: the student was not trained for this schedule.")
+        if self.sweep.study.probes:
+            notes.append("Prediction error and straightness compare only between equal step counts.")
+        timings = dict.fromkeys(reading.results.timing for reading in self.readings.values())
+        notes += [f"Timed on {it}, as each cell ran: other work on that machine distorts the times." for it in timings]
         return notes
 
     def table(self) -> str:
@@ -120,20 +129,25 @@ class Summary:
 
     def save(self, folder: Path) -> None:
         metrics = list(dict.fromkeys(name for it in self.readings.values() for name in it.metrics | it.probe_metrics))
-        cells: list[list[object]] = [["row", "seed", "model", "steps", *metrics, "extractor", "reference", "error"]]
+        keys = list(dict.fromkeys(key for row in self.sweep.study.rows for key in row.settings))
+        head = ["row", "model", *keys]
+
+        def start(cell: Cell) -> list[object]:
+            settings = dotted_settings(cell.job.config.model_dump(mode="json"), "")
+            return [cell.row.name, cell.model, *(settings.get(key, cell.row.settings.get(key)) for key in keys)]
+
+        cells: list[list[object]] = [[*head, "seed", "steps", *metrics, "extractor", "reference", "error"]]
         for cell in self.sweep.cells:
-            start = [cell.row.name, cell.job.config.seed, cell.model]
             if it := self.readings.get(cell.name):
                 figures = map((it.metrics | it.probe_metrics).get, metrics)
-                cells.append([*start, it.steps, *figures, it.results.extractor, it.results.reference, None])
+                rest = [it.steps, *figures, it.results.extractor, it.results.reference, None]
             else:
-                cells.append([*start, *[None] * (len(metrics) + 3), self.failures[cell.name]])
-        rows: list[list[object]] = [
-            ["row", "seeds", *(f"{name} {part}" for name in metrics for part in ("mean", "sd"))]
-        ]
+                rest = [*[None] * (len(metrics) + 3), self.failures[cell.name]]
+            cells.append([*start(cell), cell.job.config.seed, *rest])
+        rows: list[list[object]] = [[*head, "seeds", "steps", *(f"{m} {of}" for m in metrics for of in ("mean", "sd"))]]
         for line in self.lines:
             pairs = (spread(values) if values else (None, None) for values in map(line.values, metrics))
-            rows.append([line.row.name, len(line.readings), *(value for pair in pairs for value in pair)])
+            rows.append([*start(line.cells[0]), len(line.readings), line.readings[0].steps, *chain(*pairs)])
         for name, table in ("cells.csv", cells), ("rows.csv", rows):
             with (folder / name).open("w", newline="", encoding="utf-8-sig") as file:
                 csv.writer(file).writerows(map(_inert, row) for row in table)

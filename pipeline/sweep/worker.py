@@ -25,6 +25,10 @@ log = logging.getLogger(__name__)
 SECONDS_BETWEEN_LOOKS = 2.0
 
 
+class _Incomplete(Exception):
+    pass
+
+
 class Worker:
     """`launch` runs one stage of a job."""
 
@@ -40,19 +44,19 @@ class Worker:
         """Returns the table, once every cell has ended here or elsewhere. If one has failed, raises with it."""
         sweep, artifact = self.sweep, self.artifact
         log.info("sweep: %s has %d cells.", sweep.study.name, len(sweep.cells))
-        with (
-            artifact.working(len(sweep.cells), shared=True),
-            track(sweep.job, artifact, {}, flow_run, sweep.arguments) as tracker,
-        ):
-            self._work(tracker)
-            summary = Summary(sweep, self.readings, self.failures)
-            self._publish(summary, tracker)
-            text = f"{summary.table()}\n\nThe report is {artifact.folder / PAGE}"
-            if self.failures:
-                raise PipelineError(
-                    f"{len(self.failures)} of {len(sweep.cells)} cells failed. The same command tries them again.\n\n"
-                    + text
-                )
+        try:
+            with (
+                artifact.working(len(sweep.cells), shared=True),
+                track(sweep.job, artifact, {}, flow_run, sweep.arguments) as tracker,
+            ):
+                self._work(tracker)
+                summary = Summary(sweep, self.readings, self.failures)
+                self._publish(summary, tracker)
+                text = f"{summary.table()}\n\nThe report is {artifact.folder / PAGE}"
+                if self.failures:
+                    raise _Incomplete(f"{len(self.failures)} of {len(sweep.cells)} cells failed.")
+        except _Incomplete as error:  # the records keep the short message
+            raise PipelineError(f"{error} The same command tries them again.\n\n{text}") from None
         return text
 
     def _work(self, tracker: Tracker) -> None:
@@ -74,6 +78,7 @@ class Worker:
                 log.warning("sweep: %s failed. %s", cell.name, self.failures[cell.name], exc_info=not known)
             else:
                 self._record(cell, tracker)
+                log.info("sweep: %s is done, %d of %d.", cell.name, len(self.readings), len(self.sweep.cells))
             idle = 0
 
     def _advance(self, cell: Cell) -> bool:
@@ -110,7 +115,6 @@ class Worker:
                 tracker.child(cell.name, facts | cell.row.settings, reading.metrics | reading.probe_metrics, [picture])
             done = sum(name.startswith("tracked: ") for name in _info(self.artifact) | {key: None})
             self.artifact.update(done, **{key: reading.evaluation})
-        log.info("sweep: %s is done, %d of %d.", cell.name, done, len(self.sweep.cells))
 
     def _publish(self, summary: Summary, tracker: Tracker) -> None:
         with tempfile.TemporaryDirectory(prefix="xyzflow-") as folder, in_turn(self.artifact.folder, "record"):

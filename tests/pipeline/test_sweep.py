@@ -60,7 +60,7 @@ def test_a_failed_cell_loses_no_other_and_a_rerun_makes_only_what_is_missing(swe
         Worker(sweep, launch).run()
     assert ran == [("distill", False), ("evaluate", True)]
     assert [bool(row["frechet_distance"]) for row in table(sweep, "cells.csv")] == [False, True]
-    assert sweep.artifact().status().state == "failed"
+    assert (sweep.artifact().status().state, sweep.artifact().status().error) == ("failed", "1 of 2 cells failed.")
 
     ran, failing = [], False
     printed = Worker(sweep, launch).run()
@@ -70,7 +70,7 @@ def test_a_failed_cell_loses_no_other_and_a_rerun_makes_only_what_is_missing(swe
     own = standings(sweep.cells[1].job)["evaluate"].artifact.folder.read_json("results.json")["rows"][0]["metrics"]
     assert float(plain["frechet_distance"]) == own["frechet_distance"] != float(odd["frechet_distance"])
     assert f"{own['frechet_distance']:.2f}" in printed and float(plain["straightness/patch 4"]) > 0
-    assert odd["row"] == f"'{ODD}"
+    assert odd["row"] == f"'{ODD}" and [row["student.own_history"] for row in (odd, plain)] == ["False", "True"]
 
     page = sweep.artifact().folder.read("report.html").decode()
     assert "<script" not in page and "&lt;script&gt;" in page
@@ -101,6 +101,16 @@ def test_a_worker_passes_over_what_another_holds_and_takes_it_when_that_one_is_g
 
     Worker(sweep, launch).run()
     assert ran == [("evaluate", True), ("distill", False), ("evaluate", False)]
+
+
+def test_a_row_sampled_at_another_schedule_shows_no_error_of_the_trained_one(trained, tmp_path):
+    (tmp_path / "other.yaml").write_text("grid: {evaluate.schedule: [[5, 4, 3, 2], [1, 1, 1, 1]]}")
+    sweep = Sweep.open(Job.open("smoke", str(trained)), str(tmp_path / "other.yaml"))
+    assert Worker(sweep, run_stage).run().count("not trained for this schedule") == 1
+    assert [(row["steps"], bool(row["rollout_error"])) for row in table(sweep, "cells.csv")] == [
+        ("14", True),
+        ("4", False),
+    ]
 
 
 def test_a_row_shows_the_mean_and_deviation_of_its_seeds():
