@@ -35,7 +35,6 @@ adversarial:
   steps: 110
   batch_size: 32
   norm_group: 8
-  weight: 10  # for `hinge`, use 1
   lr: 1.5e-4
   warmup_steps: 0
   start_step: 10

@@ -22,24 +22,28 @@ generate:
   shard_size: 250
   batch_size: 125
 distill:
-  steps: 800
+  steps: 1000
   batch_size: 32
-  lr: 5e-4
+  lr: 8e-4
   warmup_steps: 30
-  decay_steps: 800
+  decay_steps: 1000
   checkpoint_every: 100
-  validate_every: 100
+  validate_every: 200
   log_every: 10
 adversarial:
   loss: frechet
-  steps: 300
+  steps: 500
   batch_size: 32
   norm_group: 8
-  lr: 3e-5
+  weight: 30
+  population_decay: 0.9  # at 0.98 the statistics lag so far behind the student that it overshoots
+  lr: 6e-5
   warmup_steps: 0
-  start_step: 25
+  decay_steps: 500
+  start_step: 20
   checkpoint_every: 50
-  validate_every: 50
+  validate_every: 250
+  validation_samples: 4096
   log_every: 10
 evaluate:
   samples: 10_000
