@@ -1,5 +1,7 @@
 """What a study expands to. Nothing is trained here."""
 
+from pathlib import Path
+
 import pytest
 
 from xyzflow.pipeline.config import load_config
@@ -27,6 +29,14 @@ def expand(tmp_path):
 def designs(sweep):
     found = {cell.row.name: (cell.job.config.student.schedule, student_design(cell.job.config)) for cell in sweep.cells}
     return {name: (steps, *vars(design.context).values()) for name, (steps, design) in found.items()}
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parents[2].glob("examples/studies/*.yaml")), ids=lambda path: path.stem
+)
+def test_no_row_of_an_example_repeats_another(expand, path):
+    configs = [cell.job.config.model_dump_json() for cell in expand(path.read_text()).cells]
+    assert len(set(configs)) == len(configs) > 1
 
 
 def test_components_are_the_rows_of_table_4(expand):
