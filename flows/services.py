@@ -20,7 +20,7 @@ _READY = """\
 Prefect  {prefect}
 MLflow   {mlflow}
 
-In another terminal:
+In another terminal, with your own preset or file in place of digits:
   export PREFECT_API_URL={prefect}/api
   prefect deployment run pipeline/xyzflow -p config=digits -p {workdir} --watch
   prefect deployment run generate/xyzflow -p config=digits -p {workdir} -p with_inputs=true

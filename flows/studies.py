@@ -48,7 +48,8 @@ def sweep(
 def _helpers(count: int) -> Iterator[None]:
     """More runs of this deployment. Those that no worker has taken by the end are withdrawn."""
     parameters = dict(runtime.flow_run.parameters)
-    parameters["overrides"] = [*parameters.get("overrides", ()), "compute.fan_out=1"]
+    others = [it for it in parameters.get("overrides", ()) if not it.startswith("compute.fan_out=")]
+    parameters["overrides"] = [*others, "compute.fan_out=1"]
     runs: list[Any] = []
     try:
         runs.extend(run_deployment(runtime.deployment.id, parameters=parameters, timeout=0) for _ in range(count))

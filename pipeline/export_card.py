@@ -81,7 +81,7 @@ def _figures(measurements: Sequence[Measurement]) -> str:
 
 def _measured(measurement: Measurement) -> str:
     results, row = measurement.results, measurement.row
-    lead = f"This model is the row `{row.name}`, scored on {row.samples:,} images"
+    lead = f"These weights are those of the row `{row.name}`, scored on {row.samples:,} images"
     if measurement.guidance is not None:
         lead += f" with {row.steps} steps in all and guidance {measurement.guidance}"
     caveat = "" if results.distance == "FID" else " The distance is not FID, and compares only rows of this table."

@@ -170,9 +170,7 @@ class Artifact:
 
     def differences(self, other: Artifact) -> list[str]:
         """Each setting that differs, as "name: its value here -> its value in `other`"."""
-        ours, theirs = dict(_flat(self.settings)), dict(_flat(other.settings))
-        pairs = {name: (ours.get(name, "unset"), theirs.get(name, "unset")) for name in sorted(ours | theirs)}
-        return [f"{name}: {here} -> {there}" for name, (here, there) in pairs.items() if here != there]
+        return list(_differences(self.settings, other.settings))
 
     def changes(self, other: Artifact) -> str:
         """The differences on one line, with digests cut short."""
@@ -214,9 +212,17 @@ class Artifact:
             log.warning("The failure could not be recorded. %s", second)
 
 
-def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in settings.items():
-        if isinstance(value, dict) and value:
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+def _differences(ours: dict[str, Any], theirs: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    """A group that only one side has counts as one setting."""
+    for name in sorted(ours | theirs):
+        here, there = ours.get(name, "unset"), theirs.get(name, "unset")
+        if isinstance(here, dict) and isinstance(there, dict):
+            yield from _differences(here, there, f"{prefix}{name}.")
+        elif _shown(here) != _shown(there):
+            yield f"{prefix}{name}: {_shown(here)} -> {_shown(there)}"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        return "set"
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True)

@@ -34,6 +34,12 @@ def test_differences_name_each_setting(workdir):
     assert old.differences(new) == ["distill.lr: 0.001 -> 0.002", "seed: unset -> 1"]
 
 
+def test_a_group_that_one_side_lacks_is_one_difference(workdir):
+    old = workdir.artifact("evaluate", {"models": {"teacher": {"model": "a", "steps": 50}}})
+    new = workdir.artifact("evaluate", {"models": {"regression": {"model": "b"}}})
+    assert old.differences(new) == ["models.regression: unset -> set", "models.teacher: set -> unset"]
+
+
 def test_an_artifact_goes_from_running_to_complete(workdir, model):
     artifact = workdir.artifact("distill", {"lr": 1})
     assert artifact.manifest() is None
