@@ -36,7 +36,7 @@ adversarial:
   batch_size: 32
   norm_group: 8
   weight: 30
-  population_decay: 0.9  # at 0.98 the statistics lag so far behind the student that it overshoots
+  population_decay: 0.9  # statistics that lag far behind the student make it overshoot
   lr: 6e-5
   warmup_steps: 0
   decay_steps: 500
