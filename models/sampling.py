@@ -13,7 +13,7 @@ from .transformer import Transformer
 Trajectory = list[list[Tensor]]
 """For each patch its states, from noise to data, each (batch, token, channel) in float32."""
 
-CONDITIONS = {"cpu": 256, "cuda": 1024}
+CONDITIONS, CUDA_CONDITIONS = 256, 1024
 """Pairs of a label and a time that pass through adaLN together: enough to pay for reading its weights."""
 
 
@@ -47,7 +47,7 @@ def rollout(
 
 def _modulations(network: Transformer, plan: Plan, labels: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Each call's. adaLN is a third of the weights and does not depend on the state, so it runs for many at once."""
-    ahead, steps = max(1, CONDITIONS.get(labels.device.type, 256) // len(labels)), plan.schedule.steps
+    ahead, steps = max(1, (CUDA_CONDITIONS if labels.is_cuda else CONDITIONS) // len(labels)), plan.schedule.steps
     for start in range(0, len(plan.calls), ahead):
         calls = plan.calls[start : start + ahead]
         blocks = [block for call in calls for block in call.blocks]

@@ -24,7 +24,7 @@ class Pass(NamedTuple):
 
 def forward(size: Size, grid: Grid, blocks: tuple[Block, ...], context: Context) -> Pass:
     width, tokens = size.width, grid.patch_tokens
-    per_token = size.depth * (4 * width + 3 * int(8 * width / 3)) + width + 2 * grid.token_channels
+    per_token = size.depth * (3 * width + _after_attention(width)) + width + 2 * grid.token_channels
     per_block = size.depth * 6 * width  # the time embedding is shared by the whole batch
     pairs = int(context.mask(blocks).sum())
     return Pass(2 * width * len(blocks) * (tokens * per_token + per_block), 4 * size.depth * width * pairs * tokens**2)
@@ -34,8 +34,13 @@ def sampling(size: Size, grid: Grid, schedule: Schedule, context: Context) -> in
     """Blocks that take no step need only their keys and values from the last layer."""
     blocks, width, tokens = context.blocks(schedule), size.width, grid.patch_tokens
     riding = context.mask(blocks)[[index for index, block in enumerate(blocks) if not block.moves]]
-    spared = 2 * width * len(riding) * tokens * (width + 3 * int(8 * width / 3) + grid.token_channels)
+    spared = 2 * width * len(riding) * tokens * (_after_attention(width) + grid.token_channels)
     return forward(size, grid, blocks, context).total - spared - 4 * width * int(riding.sum()) * tokens**2
+
+
+def _after_attention(width: int) -> int:
+    """A layer's weights in the attention's output and the MLP, over its width."""
+    return width + 3 * int(8 * width / 3)
 
 
 def student(work: Workload) -> int:

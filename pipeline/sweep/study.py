@@ -44,7 +44,7 @@ def read_study(path: Path) -> Study:
         raise PipelineError(f"{path}: a study has no key {unknown[0]}. Its keys are {', '.join(KEYS)}.")
     if not isinstance(probes := tree.get("probes") or False, bool):
         raise PipelineError(f"{path}: probes must be true or false.")
-    shared, grid = (dotted_settings(tree.get(key), f"{path}: {key}") for key in ("set", "grid"))
+    shared, grid = (_dotted(tree.get(key), f"{path}: {key}") for key in ("set", "grid"))
     named = _mapping(tree.get("rows"), f"{path}: rows must hold a name for each row, and its settings under that")
     if not (grid or named):
         raise PipelineError(f"{path} has nothing to compare. Add `rows:` or `grid:`.")
@@ -58,7 +58,7 @@ def read_study(path: Path) -> Study:
 
     rows = []
     for (name, own), values in product((named or {"": None}).items(), product(*grid.values())):
-        own, point = dotted_settings(own, f"{path}: the row {name}"), dict(zip(grid, values, strict=True))
+        own, point = _dotted(own, f"{path}: the row {name}"), dict(zip(grid, values, strict=True))
         if both := own.keys() & point.keys():
             raise PipelineError(f"{path}: the row {name} and the grid both set {min(both)}. Keep one.")
         label = ", ".join(filter(None, [str(name), *(f"{key}={_shown(value)}" for key, value in point.items())]))
@@ -85,14 +85,12 @@ def _mapping(value: Any, complaint: str) -> dict[Any, Any]:
     return value or {}
 
 
-def dotted_settings(tree: Any, origin: str, prefix: str = "") -> dict[str, Any]:
+def _dotted(tree: Any, origin: str, prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in _mapping(tree, f"{origin} must hold settings").items():
         if "=" in str(key):
             raise PipelineError(f"{origin} has {key}. In a file, write {str(key).replace('=', ': ', 1)}")
-        part = (
-            dotted_settings(value, origin, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-        )
+        part = _dotted(value, origin, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
         if repeated := flat.keys() & part.keys():
             raise PipelineError(f"{origin} sets {min(repeated)} twice. Keep one.")
         flat |= part

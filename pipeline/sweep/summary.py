@@ -3,7 +3,7 @@
 import csv
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -13,7 +13,7 @@ from ..metrics.contenders import SOURCES
 from ..report import METRICS
 from .cells import Cell, Sweep
 from .readings import Reading
-from .study import Row, dotted_settings
+from .study import Row
 
 COLUMNS = METRICS | {"held_out_loss": ("step error", "{:.1e}"), "rollout_error": ("image error", "{:.1e}")}
 BRIEF = ("frechet_distance", "recall", "class_accuracy", "rollout_error", "seconds_per_image")
@@ -133,8 +133,7 @@ class Summary:
         head = ["row", "model", *keys]
 
         def start(cell: Cell) -> list[object]:
-            settings = dotted_settings(cell.job.config.model_dump(mode="json"), "")
-            return [cell.row.name, cell.model, *(settings.get(key, cell.row.settings.get(key)) for key in keys)]
+            return [cell.row.name, cell.model, *_settings(cell, keys)]
 
         cells: list[list[object]] = [[*head, "seed", "steps", *metrics, "extractor", "reference", "error"]]
         for cell in self.sweep.cells:
@@ -151,6 +150,16 @@ class Summary:
         for name, table in ("cells.csv", cells), ("rows.csv", rows):
             with (folder / name).open("w", newline="", encoding="utf-8-sig") as file:
                 csv.writer(file).writerows(map(_inert, row) for row in table)
+
+
+def _settings(cell: Cell, keys: list[str]) -> Iterator[object]:
+    """The config's value for each dotted key. Where that is no single value, the row's own."""
+    tree = cell.job.config.model_dump(mode="json")
+    for key in keys:
+        value = tree
+        for name in key.split("."):
+            value = value.get(name, {}) if isinstance(value, dict) else {}
+        yield cell.row.settings.get(key) if isinstance(value, dict) else value
 
 
 def _inert(value: object) -> object:
