@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
+from prefect.client.base import PrefectHttpxSyncClient
 
 from xyzflow.storage.artifacts import Workdir
 
@@ -123,11 +124,16 @@ class Services:
         self.prefect, self.mlflow, self.process = prefect, mlflow, process
         self.api = f"{prefect}/api"
 
+    def request(self, method, path, body=None):
+        """Prefect's client raises on errors, and retries the 503 that its server gives while SQLite is busy."""
+        with PrefectHttpxSyncClient(timeout=60, trust_env=False) as client:
+            return client.request(method, f"{self.api}/{path}", json=body)
+
     def get(self, path):
-        return httpx.get(f"{self.api}/{path}", timeout=60, trust_env=False).raise_for_status().json()
+        return self.request("GET", path).json()
 
     def post(self, path, **body):
-        return httpx.post(f"{self.api}/{path}", json=body, timeout=60, trust_env=False).raise_for_status().json()
+        return self.request("POST", path, body).json()
 
     def submit(self, flow, **parameters):
         deployment = self.get(f"deployments/name/{flow}/xyzflow")["id"]

@@ -88,7 +88,7 @@ def test_prefect_yaml_holds_the_deployments_that_up_registers(terminal, services
 
     found, registered = deployments()
     for deployment in found:
-        httpx.delete(f"{services.api}/deployments/{deployment['id']}", trust_env=False).raise_for_status()
+        services.request("DELETE", f"deployments/{deployment['id']}")
     root = Path(__file__).parents[2]
     deployed = terminal.run("prefect", "--no-prompt", "deploy", "--all", cwd=root, PREFECT_API_URL=services.api)
     assert deployed.returncode == 0, deployed.stdout
