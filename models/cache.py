@@ -1,5 +1,6 @@
 """Keys and values of the blocks drawn so far. Tensors here are (batch, head, token, channel)."""
 
+from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import torch
@@ -11,26 +12,15 @@ from .plan import Call, Plan
 from .transformer import Transformer
 
 
-class KVCache:
-    """Allocated once, and good for any number of batches of `rows` (twice the images, under guidance)."""
+class Slots(ABC):
+    def __init__(self, network: Transformer) -> None:
+        self.depth, self.tokens, self.history_bias = network.size.depth, network.grid.patch_tokens, network.history_bias
 
-    def __init__(self, network: Transformer, plan: Plan, rows: int) -> None:
-        size, self.tokens = network.size, network.grid.patch_tokens
-        shape = (rows, size.heads, plan.slots * self.tokens, size.width // size.heads)
-        dtype = compute_dtype(network.output.weight)
-        self.keys = [torch.empty(shape, device=network.device, dtype=dtype) for _ in range(size.depth)]
-        self.values = [torch.empty_like(keys) for keys in self.keys]
-        self.history_bias = network.history_bias
+    @abstractmethod
+    def write(self, layer: int, slot: int, keys: Tensor, values: Tensor) -> None: ...
 
-    def write(self, layer: int, slot: int, keys: Tensor, values: Tensor) -> None:
-        span = slice(slot * self.tokens, (slot + 1) * self.tokens)
-        self.keys[layer][:, :, span] = keys
-        self.values[layer][:, :, span] = values
-
-    def read(self, layer: int, runs: tuple[range, ...]) -> tuple[Tensor, Tensor]:
-        # With both history switches alike there is one run, and so no copy.
-        spans = [slice(run.start * self.tokens, run.stop * self.tokens) for run in runs]
-        return _join([self.keys[layer][:, :, s] for s in spans]), _join([self.values[layer][:, :, s] for s in spans])
+    @abstractmethod
+    def read(self, layer: int, runs: tuple[range, ...]) -> tuple[Tensor, Tensor]: ...
 
     def attend(self, call: Call, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Each block attends to exactly the slots that it sees, so no mask is needed."""
@@ -38,7 +28,7 @@ class KVCache:
         for slot, k, v in zip(call.slots, keys.chunk(count, 2), values.chunk(count, 2), strict=True):
             self.write(layer, slot, k, v)
         asking = list(zip(queries.chunk(count, 2), call.seen, call.history, strict=True))
-        if layer == len(self.keys) - 1:
+        if layer == self.depth - 1:
             asking = asking[-1:]  # blocks that ride along need only their keys and values from the last layer
         return _join([attention(q, *self.read(layer, runs), self._bias(layer, old)) for q, runs, old in asking])
 
@@ -51,10 +41,47 @@ class KVCache:
         return torch.cat([bias if old else none for old in history], dim=2)
 
 
+class KVCache(Slots):
+    """Allocated once, and good for any number of batches of `rows` (twice the images, under guidance)."""
+
+    def __init__(self, network: Transformer, plan: Plan, rows: int) -> None:
+        super().__init__(network)
+        size = network.size
+        shape = (rows, size.heads, plan.slots * self.tokens, size.width // size.heads)
+        dtype = compute_dtype(network.output.weight)
+        self.keys = [torch.empty(shape, device=network.device, dtype=dtype) for _ in range(size.depth)]
+        self.values = [torch.empty_like(keys) for keys in self.keys]
+
+    def write(self, layer: int, slot: int, keys: Tensor, values: Tensor) -> None:
+        span = slice(slot * self.tokens, (slot + 1) * self.tokens)
+        self.keys[layer][:, :, span] = keys
+        self.values[layer][:, :, span] = values
+
+    def read(self, layer: int, runs: tuple[range, ...]) -> tuple[Tensor, Tensor]:
+        # With both history switches alike there is one run, and so no copy.
+        spans = [slice(run.start * self.tokens, run.stop * self.tokens) for run in runs]
+        return _join([self.keys[layer][:, :, s] for s in spans]), _join([self.values[layer][:, :, s] for s in spans])
+
+
+class Tape(Slots):
+    """Keeps each block's own tensors instead of overwriting a buffer, so that gradients pass through a rollout."""
+
+    def __init__(self, network: Transformer) -> None:
+        super().__init__(network)
+        self.held: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+
+    def write(self, layer: int, slot: int, keys: Tensor, values: Tensor) -> None:
+        self.held[layer, slot] = keys, values
+
+    def read(self, layer: int, runs: tuple[range, ...]) -> tuple[Tensor, Tensor]:
+        keys, values = zip(*(self.held[layer, slot] for run in runs for slot in run), strict=True)
+        return _join([*keys]), _join([*values])
+
+
 class Visit(NamedTuple):
     """One call's `Attend`."""
 
-    cache: KVCache
+    cache: Slots
     call: Call
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

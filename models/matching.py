@@ -25,17 +25,16 @@ class Population(nn.Module):
         self.register_buffer("moments", pad(covariance.double(), (0, 1, 0, 1)) + extended.outer(extended))
         self.register_buffer("newcomers", torch.zeros_like(self.moments), persistent=False)
         self.register_buffer("target_mean", mean.double(), persistent=False)
-        self.register_buffer("target_root", _power(covariance.double(), 0.5), persistent=False)
+        self.register_buffer("target_root", power(covariance.double(), 0.5), persistent=False)
 
     def loss(self, points: Tensor) -> Tensor:
         """The mean squared way to where optimal transport between the two Gaussians takes each point.
 
         Over the whole population this is the Fréchet distance, and so is its gradient.
         """
-        mean, root = self.moments[-1, :-1], self.target_root
+        mean = self.moments[-1, :-1]
         covariance = self.moments[:-1, :-1] - mean.outer(mean)
-        transport = root @ _power(root @ covariance @ root, -0.5) @ root
-        goal = (points.detach().double() - mean) @ transport + self.target_mean
+        goal = (points.detach().double() - mean) @ transport(covariance, self.target_root) + self.target_mean
         return (points - goal.to(points.dtype)).square().sum(1).mean()
 
     def add(self, points: Tensor, share: float) -> None:
@@ -48,6 +47,11 @@ class Population(nn.Module):
         self.newcomers.zero_()
 
 
-def _power(matrix: Tensor, exponent: float) -> Tensor:
+def transport(covariance: Tensor, target_root: Tensor) -> Tensor:
+    """The linear map that gives centred points the target's covariance, and moves them least."""
+    return target_root @ power(target_root @ covariance @ target_root, -0.5) @ target_root
+
+
+def power(matrix: Tensor, exponent: float) -> Tensor:
     values, vectors = torch.linalg.eigh(matrix)
     return vectors * values.clamp_min(RIDGE) ** exponent @ vectors.T

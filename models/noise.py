@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .errors import ModelError
 
-Stream = Literal["sample", "generate", "validate", "evaluate", "teacher", "distill", "adversarial"]
+Stream = Literal["sample", "generate", "validate", "evaluate", "teacher", "distill", "adversarial", "sorter"]
 """Streams never share numbers: evaluation noise is never training noise, whatever the seeds."""
 
 MAX_SEED = 2**32 - 1

@@ -21,7 +21,6 @@ def place(network: Transformer, device: torch.device, dtype: torch.dtype | None)
         raise ModelError("float8 needs a network whose width divides by 16. Use torch.bfloat16.")
     dtype = best_dtype(device) if int8 or float8 else dtype
     network.to(device=device, dtype=dtype).float8 = float8
-    for name, weight in network.layers.named_parameters():
-        if weight.ndim == 2 and "adaln" not in name:
-            set_int8(weight, int8)
+    for weight in network.products():
+        set_int8(weight, int8)
     return dtype

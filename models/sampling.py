@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from .cache import KVCache, Visit
+from .cache import Slots, Visit
 from .context import Block
 from .plan import Plan
 from .transformer import Transformer
@@ -20,7 +20,7 @@ CONDITIONS, CUDA_CONDITIONS = 256, 1024
 def rollout(
     network: Transformer,
     plan: Plan,
-    cache: KVCache,
+    cache: Slots,
     noise: Tensor,
     labels: Tensor,
     guidance: Sequence[float] | None = None,

@@ -90,6 +90,10 @@ class Transformer(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.output.weight.dtype
 
+    def products(self) -> list[Tensor]:
+        """The matrices that every token passes through in the layers."""
+        return [weight for name, weight in self.layers.named_parameters() if weight.ndim == 2 and "adaln" not in name]
+
     def modulations(self, labels: Tensor, times: Tensor, steps: Sequence[int] = ()) -> list[Tensor]:
         """Each layer's adaLN output, from labels (batch) and times (block) or (batch, block).
 

@@ -42,6 +42,12 @@ def outside_teacher(config: Config) -> TeacherFacts | None:
     return None if source is None else describe_teacher(source, config.teacher.options)
 
 
+def has_critic(config: Config) -> bool:
+    """Whether fine-tuning has features in which to compare samples with real data."""
+    teacher = outside_teacher(config)
+    return teacher is None or teacher.lends_features or config.adversarial.loss == "perceptual"
+
+
 def space(config: Config) -> Space:
     data, teacher = config.data, outside_teacher(config)
     if teacher is not None:

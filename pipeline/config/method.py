@@ -25,9 +25,10 @@ class Training(Section):
     steps: Count = Field(300_000, description="Training steps. Raising it continues a finished run")
     batch_size: BatchSize = Field(128, description="Samples a step, over all processes")
     lr: Rate = Field(1e-4, description="Peak learning rate")
+    muon_lr: Rate | None = Field(None, description="Train the layers' matrices with Muon, at this peak rate")
     warmup_steps: CountOrZero = Field(100, description="The rate rises linearly for this long")
     decay_steps: Count | None = Field(None, description="The rate falls along a cosine, to a tenth at this step")
-    weight_decay: Fraction = Field(0.0, description="AdamW's weight decay")
+    weight_decay: Fraction = Field(0.0, description="Decoupled weight decay")
     clip: Real = Field(1.0, gt=0, description="Largest gradient norm")
     ema: Fraction = Field(0.9999, description="Decay of the averaged weights, after its warm-up")
     checkpoint_every: Count = Field(1000, description="Steps between checkpoints")
@@ -38,7 +39,10 @@ class Training(Section):
 
     def recipe(self) -> dict[str, Any]:
         """The settings that determine the weights."""
-        return self.model_dump(mode="json", exclude=self.CADENCE)
+        return self.model_dump(mode="json", exclude=self.CADENCE | self.unused())
+
+    def unused(self) -> set[str]:
+        return set() if self.muon_lr else {"muon_lr"}
 
 
 class Teacher(Training):
@@ -91,7 +95,10 @@ class Adversarial(Training):
     batch_size: BatchSize = Field(48, description="Samples a step, over all processes")
     validate_every: Count = Field(1000, description="Steps between the candidates for the best weights")
     validation_samples: Whole = Field(2048, ge=8, le=20_000, description="Images behind each validation score")
-    loss: Literal["hinge", "frechet"] = Field("hinge", description="`hinge` is the paper's GAN; `frechet` has no heads")
+    loss: Literal["hinge", "frechet", "perceptual"] = Field(
+        "hinge", description="`hinge` is the paper's GAN; `frechet` and `perceptual` match distributions"
+    )
+    resnet: str = Field("microsoft/resnet-18", description="For `perceptual`: a ResNet's hub name or folder")
     population_decay: Fraction = Field(0.98, description="For `frechet`: decay of the samples' running statistics")
     discriminator_lr: Rate = Field(1e-3, description="The heads' learning rate")
     weight: Real = Field(10.0, ge=0, description="The adversarial gradient's size, against the regression's")
@@ -99,6 +106,10 @@ class Adversarial(Training):
     norm_group: BatchSize = Field(6, description="Samples that the heads' batch norm groups; divides the batch")
 
     CADENCE: ClassVar[set[str]] = {"checkpoint_every", "log_every"}
+
+    def unused(self) -> set[str]:
+        critics = {"population_decay", "discriminator_lr", "weight", "start_step", "norm_group"}
+        return super().unused() | (critics if self.loss == "perceptual" else {"resnet"})
 
 
 class Compute(Section):

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ...models.pretrained import load_pretrained, normalised, pretrained_weights
 from ...models.repository import LocalRepository, open_repository
 from ...models.torch_files import read_state
 from ..errors import PipelineError
@@ -25,7 +26,6 @@ INCEPTION_URL = (
 )
 DINOV2 = "facebook/dinov2-large"
 DINOV2_SIDE = 224
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Inception(Extractor):
@@ -35,7 +35,11 @@ class Inception(Extractor):
     WIDTH = 2048
 
     def __init__(self, weights: Path | None) -> None:
-        _require("torch_fidelity", "Inception", "torch-fidelity torchvision")
+        if find_spec("torch_fidelity") is None:
+            raise PipelineError(
+                "Inception features need: pip install torch-fidelity torchvision. "
+                "The features `classifier` need no installation."
+            )
         self.path = weights or _downloaded_inception()
         if not self.path.is_file():
             raise PipelineError(f"{self.path} does not exist. Inception's weights are at {INCEPTION_URL}")
@@ -68,45 +72,21 @@ class Dinov2(Extractor):
     distance = "FD"
 
     def __init__(self, source: str) -> None:
-        _require("transformers", "DINOv2", "transformers")
-        repository = open_repository(source)
-        if not str(repository.json("config.json").get("model_type")).startswith("dinov2"):
-            raise PipelineError(f"{source} is no DINOv2 model. Name one, such as {DINOV2}.")
-        if not repository.has("model.safetensors"):
-            raise PipelineError(f"{source} has no model.safetensors. Copy or download it again.")
-        weights = repository.path("model.safetensors")
+        weights = pretrained_weights(source, "DINOv2", DINOV2)
         self.folder, self.fingerprint = weights.parent, file_digest(weights)
-        self.name = f"DINOv2 {self.folder.resolve().name if isinstance(repository, LocalRepository) else source}"
+        local = isinstance(open_repository(source), LocalRepository)
+        self.name = f"DINOv2 {self.folder.resolve().name if local else source}"
 
     @cached_property
     def network(self) -> Any:
-        from safetensors import SafetensorError
-        from transformers import AutoModel
-
-        try:
-            model, report = AutoModel.from_pretrained(
-                self.folder, use_safetensors=True, dtype=torch.float32, output_loading_info=True
-            )
-        except (OSError, RuntimeError, SafetensorError) as error:
-            raise PipelineError(f"{self.folder} does not load: {error}. Download it again.") from None
-        if report["missing_keys"]:
-            raise PipelineError(f"{self.folder} lacks {min(report['missing_keys'])}. Download it again.")
-        return model.eval()
+        return load_pretrained(self.folder)
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         pictures = map(Image.fromarray, images.cpu().expand(-1, 3, -1, -1).permute(0, 2, 3, 1).contiguous().numpy())
         resized = np.array([picture.resize((DINOV2_SIDE,) * 2, Image.Resampling.BICUBIC) for picture in pictures])
-        x = torch.from_numpy(resized).to(images.device) / 255
-        x = (x - x.new_tensor(IMAGENET_MEAN)) / x.new_tensor(IMAGENET_STD)
+        x = normalised(torch.from_numpy(resized).to(images.device).permute(0, 3, 1, 2) / 255)
         # A copy, since the class token is a view that would keep every token alive.
-        return self.network.to(images.device)(x.permute(0, 3, 1, 2)).pooler_output.clone(), None
-
-
-def _require(module: str, name: str, packages: str) -> None:
-    if find_spec(module) is None:
-        raise PipelineError(
-            f"{name} features need: pip install {packages}. The features `classifier` need no installation."
-        )
+        return self.network.to(images.device)(x).pooler_output.clone(), None
 
 
 def _downloaded_inception() -> Path:

@@ -5,47 +5,50 @@ data:
   channels: 1
   pad: true
 teacher:
-  size: {width: 128, depth: 4, heads: 2}
+  size: {width: 64, depth: 3, heads: 2}
   token: 4
-  steps: 4000
+  steps: 3000
   batch_size: 32
-  lr: 2e-3
-  decay_steps: 4000
-  checkpoint_every: 250
-  validate_every: 500
+  lr: 4e-3
+  muon_lr: 6e-3
+  decay_steps: 3000
+  checkpoint_every: 500
+  validate_every: 1000
 student:
   history_bias: -4
 generate:
-  count: 4000
+  count: 2000
   guidance: 1.5
   schedules: [[5, 4, 3, 2]]
   shard_size: 250
-  batch_size: 125
+  batch_size: 250
 distill:
   steps: 1000
-  batch_size: 32
-  lr: 8e-4
+  batch_size: 16
+  lr: 1.5e-3
+  muon_lr: 3e-3
   warmup_steps: 30
   decay_steps: 1000
+  held_out: 128
   checkpoint_every: 100
-  validate_every: 200
+  validate_every: 250
   log_every: 10
 adversarial:
-  loss: frechet
-  steps: 500
+  loss: perceptual
+  steps: 600
   batch_size: 32
-  norm_group: 8
-  weight: 30
-  population_decay: 0.9  # statistics that lag far behind the student make it overshoot
-  lr: 6e-5
-  warmup_steps: 0
-  decay_steps: 500
-  start_step: 20
+  lr: 2e-4
+  muon_lr: 4e-3
+  warmup_steps: 10
+  decay_steps: 600
   checkpoint_every: 50
-  validate_every: 250
-  validation_samples: 4096
+  validate_every: 200
+  validation_samples: 1024
   log_every: 10
+  # For hinge and frechet:
+  norm_group: 8
+  start_step: 20
 evaluate:
   samples: 10_000
   reference: fashion-mnist:test
-  batch_size: 125
+  batch_size: 250

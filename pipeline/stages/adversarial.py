@@ -2,14 +2,17 @@
 
 from typing import Any
 
+from ...models.observers import resnet_weights
+from ...models.weights import weights_fingerprint
 from ...storage.artifacts import Artifact
 from ...storage.trajectories import TrajectoryStore
 from ..errors import PipelineError
-from ..geometry import outside_teacher, student_design, training_bytes
+from ..geometry import has_critic, space, student_design, training_bytes
 from ..sources import open_source
 from ..stage import Inputs, Stage, Work, content, dotted
-from ..teachers import load_model, load_teacher
+from ..teachers import class_names, load_model, load_teacher
 from ..training.adversarial import FineTuning
+from ..training.perceptual import MOST_CLASSES, Perceptual
 from ..training.real import RealData
 from ..training.regression import held_out_count
 from ..training.trainer import Trainer
@@ -23,8 +26,7 @@ class Adversarial(Stage):
             return "adversarial.steps is 0"
         if self.config.data.source is None:
             return "there is no real data to train against (data.source is not set)"
-        facts = outside_teacher(self.config)
-        return "the teacher lends no features to the discriminator" if facts and not facts.lends_features else None
+        return None if has_critic(self.config) else "the teacher lends no features to the discriminator"
 
     def needs(self) -> tuple[str, ...]:
         return ("prepare", "teacher", "generate", "distill")
@@ -32,10 +34,20 @@ class Adversarial(Stage):
     def check(self) -> None:
         if min(len(open_source(self.config.data)), self.config.data.limit or 2) < 2:
             raise PipelineError("The adversarial stage needs two real images or more. Or set adversarial.steps=0.")
+        if self.config.adversarial.loss == "perceptual":
+            where = space(self.config)
+            if where.autoencoder or where.shape[0] not in (1, 3) or len(class_names(self.config)) > MOST_CLASSES:
+                raise PipelineError(
+                    f"The perceptual loss needs grey or RGB pixels, with no autoencoder, in up to {MOST_CLASSES} "
+                    "classes. Set adversarial.loss=frechet."
+                )
+            resnet_weights(self.config.adversarial.resnet)
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
-        config = self.config
-        return dotted("adversarial", config.adversarial.recipe()) | {
+        config, recipe = self.config, self.config.adversarial.recipe()
+        if "resnet" in recipe:
+            recipe["resnet"] = weights_fingerprint(resnet_weights(recipe["resnet"]))
+        return dotted("adversarial", recipe) | {
             "seed": config.seed,
             "data.flip": config.data.flip,
             "generate.count": config.generate.count,
@@ -53,12 +65,14 @@ class Adversarial(Stage):
     def run(self, work: Work) -> None:
         Trainer(self.objective(work), work, self.job.workdir).run()
 
-    def objective(self, work: Work) -> FineTuning:
-        inputs, ranks = work.inputs, work.ranks
-        student = load_model(inputs["distill"])
-        teacher = load_teacher(self.config, inputs["teacher"]).to(ranks.device, ranks.dtype)
-        data = RealData(inputs["prepare"], self.config.data.flip, len(student.classes))
-        return FineTuning(student, teacher, TrajectoryStore.open(inputs["generate"].folder), data, self.config, ranks)
+    def objective(self, work: Work) -> FineTuning | Perceptual:
+        config, inputs, ranks = self.config, work.inputs, work.ranks
+        student, store = load_model(inputs["distill"]), TrajectoryStore.open(inputs["generate"].folder)
+        data = RealData(inputs["prepare"], config.data.flip, len(student.classes))
+        if config.adversarial.loss == "perceptual":
+            return Perceptual(student, store, data, config, ranks)
+        teacher = load_teacher(config, inputs["teacher"]).to(ranks.device, ranks.dtype)
+        return FineTuning(student, teacher, store, data, config, ranks)
 
     def summary(self, artifact: Artifact) -> str:
         return f"The student is {artifact.folder}"

@@ -13,7 +13,7 @@ from typing import Any
 from ...storage.artifacts import Artifact
 from ..config.evaluate import FLOOR, ModelName
 from ..errors import PipelineError
-from ..geometry import outside_teacher, space, teacher_guidance
+from ..geometry import has_critic, outside_teacher, space, teacher_guidance
 from ..metrics import adm
 from ..metrics.cache import Cache
 from ..metrics.choice import pretrained_extractor
@@ -113,8 +113,7 @@ class Evaluate(Stage):
     def _models(self) -> list[ModelName]:
         """Those asked for, less the adversarial student where its stage is skipped."""
         config = self.config
-        teacher = outside_teacher(config)
-        adversarial = config.adversarial.steps and config.data.source and (teacher is None or teacher.lends_features)
+        adversarial = config.adversarial.steps and config.data.source and has_critic(config)
         return [name for name in config.evaluate.models if adversarial or name != "adversarial"]
 
     def _against_teacher(self) -> bool:

@@ -33,6 +33,7 @@ class Objective(ABC):
     """Samples that must stay together when a batch is shared out."""
     score: str | None = None
     """The validation figure whose lowest value picks the weights to keep. Without one, the last are kept."""
+    momentum = 0.9
 
     def __init__(self, model: Model, settings: Training, config: Config, ranks: Ranks) -> None:
         model.network.to(ranks.device).recompute = config.compute.recompute
@@ -41,7 +42,11 @@ class Objective(ABC):
         self.micro_batch = config.compute.micro_batch or (
             _cpu_micro_batch(model) if model.network.device.type == "cpu" else None
         )
-        self.optimiser = Optimiser(self.network, ranks, settings.weight_decay)
+        muon = self.network.products() if settings.muon_lr else []
+        self.optimiser = Optimiser(self.network, ranks, settings.weight_decay, self.momentum, muon)
+
+    def begin(self) -> None:  # noqa: B027
+        """Work before the first step. A resumed run finds the result in its `state`."""
 
     @abstractmethod
     def batch(self, step: int) -> Batch:
@@ -72,8 +77,9 @@ class Objective(ABC):
         return figures
 
     def apply(self, step: int) -> Figures:
-        lr = self.settings.lr * rate_factor(self.settings, step)
-        return self.once(gradient_norm=self.optimiser.step(lr, self.settings.clip), lr=lr)
+        settings, factor = self.settings, rate_factor(self.settings, step)
+        norm = self.optimiser.step(factor * settings.lr, settings.clip, factor * (settings.muon_lr or 0))
+        return self.once(gradient_norm=norm, lr=factor * settings.lr)
 
     def once(self, **figures: Tensor | float) -> Figures:
         """Figures that all ranks hold alike, as terms of a sum."""

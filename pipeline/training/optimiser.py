@@ -1,6 +1,7 @@
-"""AdamW with one flat gradient, summed over ranks once a step."""
+"""AdamW and Muon, with one flat gradient that is summed over ranks once a step."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from ..config.method import Training
 from ..errors import PipelineError
 from ..ranks import Ranks
+from .muon import Muon
 
 ALIGNMENT = 64  # elements; fused kernels are slower on unaligned tensors
 
@@ -27,16 +29,21 @@ def rate_factor(settings: Training, step: int) -> float:
 class Optimiser:
     """Not DistributedDataParallel: the adversarial weight needs two losses' gradients apart, summed over the batch."""
 
-    def __init__(self, module: nn.Module, ranks: Ranks, weight_decay: float = 0.0, beta1: float = 0.9) -> None:
+    def __init__(
+        self, module: nn.Module, ranks: Ranks, decay: float = 0.0, beta1: float = 0.9, muon: Sequence[Tensor] = ()
+    ) -> None:
+        """Muon takes the matrices in `muon`, and AdamW the rest."""
         self.ranks = ranks
         self.parameters = list(module.requires_grad_().parameters())
         sizes = [-(-parameter.numel() // ALIGNMENT) * ALIGNMENT for parameter in self.parameters]
         self.gradient = torch.zeros(sum(sizes), device=ranks.device)
         for parameter, part in zip(self.parameters, self.gradient.split(sizes), strict=True):
             parameter.grad = part[: parameter.numel()].view_as(parameter)
-        self.adam = torch.optim.AdamW(self.parameters, betas=(beta1, 0.95), weight_decay=weight_decay, fused=True)
+        rest = [parameter for parameter in self.parameters if not any(parameter is matrix for matrix in muon)]
+        adam = torch.optim.AdamW(rest, betas=(beta1, 0.95), weight_decay=decay, fused=True)
+        self.rules = [adam, Muon(muon, beta1, decay)] if muon else [adam]
 
-    def step(self, lr: float, clip: float) -> float:
+    def step(self, lr: float, clip: float, muon_lr: float = 0.0) -> float:
         """Apply and clear the gradient, and return its norm. A gradient that is not finite changes nothing."""
         gradient = self.ranks.sum(self.gradient)
         norm = gradient.dot(gradient).sqrt().item()
@@ -44,18 +51,23 @@ class Optimiser:
             raise Diverged
         if norm > clip:
             gradient.mul_(clip / norm)
-        self.adam.param_groups[0]["lr"] = lr
-        self.adam.step()
+        for rule, rate in zip(self.rules, (lr, muon_lr), strict=False):
+            rule.param_groups[0]["lr"] = rate
+            rule.step()
         gradient.zero_()
         return norm
 
     def state_dict(self) -> dict[str, Tensor]:
-        state = self.adam.state_dict()["state"]
-        return {f"{index}.{name}": value for index, entry in state.items() for name, value in entry.items()}
+        """Each tensor is named for its parameter's place in the module."""
+        states = {id(parameter): state for rule in self.rules for parameter, state in rule.state.items()}
+        entries = enumerate(states.get(id(parameter), {}) for parameter in self.parameters)
+        return {f"{index}.{name}": value for index, entry in entries for name, value in entry.items()}
 
     def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
-        state: dict[int, dict[str, Tensor]] = {}
+        states: dict[int, dict[str, Tensor]] = {}
         for key, value in tensors.items():
             index, name = key.split(".")
-            state.setdefault(int(index), {})[name] = value.clone()
-        self.adam.load_state_dict({"state": state, "param_groups": self.adam.state_dict()["param_groups"]})
+            states.setdefault(id(self.parameters[int(index)]), {})[name] = value.clone()
+        for rule in self.rules:
+            own = {place: states[id(parameter)] for place, parameter in enumerate(rule.param_groups[0]["params"])}
+            rule.load_state_dict(rule.state_dict() | {"state": own})

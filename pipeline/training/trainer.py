@@ -40,6 +40,7 @@ class Trainer:
         settings = self.settings
         self._resume()
         if self.done == 0:
+            self.objective.begin()
             self._validate()  # the curves' and pictures' starting point, and a candidate for the best weights
         with stop_requests() as request, progress(self.name, settings.steps, self.done, self.ranks.first) as bar:
             window: list[dict[str, float]] = []

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from xyzflow.models.cache import KVCache
+from xyzflow.models.cache import KVCache, Tape
 from xyzflow.models.context import Context
 from xyzflow.models.grid import Grid
 from xyzflow.models.losses import regression_loss, retraced
@@ -125,6 +125,26 @@ def test_a_retraced_rollout_is_the_one_at_inference_and_moves_with_its_velocitie
     for patch in range(grid.patches):
         (gradient,) = torch.autograd.grad(drawn[0, patch, 0].sum(), network.output.bias, retain_graph=True)
         torch.testing.assert_close(gradient, -torch.ones_like(gradient))
+
+
+@pytest.mark.parametrize("context", CONTEXTS, ids=str)
+def test_a_taped_rollout_is_the_one_at_inference_and_has_its_true_gradient(random_network, context):
+    grid = Grid(2, 4, 2)
+    network, calls, noise = random_network(grid, history_bias=True), plan(PAPER, context), noise_for(grid)
+    weight = network.layers[0].qkv.weight
+    nudge = 2e-4 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+
+    @torch.no_grad()
+    def after(change):
+        weight.add_(change)
+        return result(rollout(network, calls, KVCache(network, calls, 2), noise, LABELS))[:, -1]
+
+    drawn = result(rollout(network, calls, Tape(network), noise, LABELS))[:, -1]
+    torch.testing.assert_close(drawn, after(0), rtol=0, atol=1e-4)
+    moved = after(nudge) - after(-2 * nudge)
+    drawn = result(rollout(network, calls, Tape(network), noise, LABELS))[:, -1]
+    (gradient,) = torch.autograd.grad(drawn, weight, moved)
+    assert 2 * (gradient * nudge).sum().item() == pytest.approx(moved.square().sum().item(), rel=0.02)
 
 
 class GaussianFlow:

@@ -8,20 +8,21 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from xyzflow.flows.launch import launch
+from xyzflow.models.errors import ModelError
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.job import Job
 from xyzflow.pipeline.runner import run_stage, standings
 from xyzflow.pipeline.training.adversarial import FineTuning
 from xyzflow.pipeline.training.objective import Objective
 from xyzflow.pipeline.training.regression import Regression
+from xyzflow.pipeline.training.seeding import seeded
 from xyzflow.storage.checkpoints import Checkpoints
 from xyzflow.storage.folder import Folder
 
 TRAINERS = ["teacher", "distill", "adversarial"]
-MATCHING = "adversarial.loss=frechet"
 
 
 def job(workdir, *overrides):
@@ -51,7 +52,7 @@ def assert_identical(path, expected):
 def assert_close(path, expected):
     got = last_checkpoint(path)
     for name, tensor in expected.tensors.items():
-        if name.startswith(("network/", "average/", "heads/", "population/")):
+        if name.startswith(("network/", "average/", "heads/", "population/", "sorter/")):
             assert (got.tensors[name] - tensor).norm() <= 2e-3 * tensor.norm() + 1e-6, name
     for (_, ours), (_, theirs) in zip(got.meta["curves"], expected.meta["curves"], strict=True):
         for name in {"loss", "gradient_norm", "adversarial_weight", "held_out_loss"} & set(theirs):
@@ -82,12 +83,58 @@ def test_two_processes_take_over_from_one_and_reach_the_same_weights(trained, st
     assert_close(launch(stage, job(trained, "compute.processes=2")).path, expected)
 
 
-def test_the_frechet_loss_resumes_exactly_and_on_two_processes(trained):
-    expected = last_checkpoint(run_stage("adversarial", job(trained, MATCHING)).path)
+@pytest.fixture
+def perceptual(tmp_path):
+    """The settings of the perceptual loss with Muon, and a small ResNet of random weights."""
+    from transformers import ResNetConfig, ResNetModel
+
+    with seeded(0):
+        design = ResNetConfig(embedding_size=4, hidden_sizes=[4, 8, 8], depths=[1, 1, 1], layer_type="basic")
+        ResNetModel(design).save_pretrained(tmp_path / "resnet")
+    return "adversarial.loss=perceptual", f"adversarial.resnet={tmp_path / 'resnet'}", "adversarial.muon_lr=2e-3"
+
+
+@pytest.mark.parametrize("loss", ["frechet", "perceptual"])
+def test_a_matching_loss_resumes_exactly_and_on_two_processes(trained, loss, request):
+    settings = request.getfixturevalue(loss) if loss == "perceptual" else ["adversarial.loss=frechet"]
+    expected = last_checkpoint(run_stage("adversarial", job(trained, *settings)).path)
     for processes, compare in (1, assert_identical), (2, assert_close):
         shutil.rmtree(trained / "adversarial")
-        run_stage("adversarial", job(trained, MATCHING, "adversarial.steps=3"))
-        compare(launch("adversarial", job(trained, MATCHING, f"compute.processes={processes}")).path, expected)
+        run_stage("adversarial", job(trained, *settings, "adversarial.steps=3"))
+        compare(launch("adversarial", job(trained, *settings, f"compute.processes={processes}")).path, expected)
+
+
+def test_the_perceptual_loss_learns_alike_however_the_work_is_shared(trained, perceptual):
+    expected = last_checkpoint(run_stage("adversarial", job(trained, *perceptual)).path)
+    distances = [row["validation_distance"] for _, row in expected.meta["curves"] if "validation_distance" in row]
+    assert distances == sorted(set(distances), reverse=True)
+    shutil.rmtree(trained / "adversarial")
+    shared = job(trained, *perceptual, "compute.processes=2", "compute.micro_batch=3", "compute.recompute=true")
+    assert_close(launch("adversarial", shared).path, expected)
+
+
+def test_a_fine_tuning_is_known_by_its_resnets_content_and_the_keys_that_it_uses(trained, perceptual, tmp_path):
+    def key(*more):
+        return artifact(trained, "adversarial", *perceptual, *more).key
+
+    copy = Path(shutil.copytree(tmp_path / "resnet", tmp_path / "copy"))
+    assert key(f"adversarial.resnet={copy}", "adversarial.weight=3") == key()
+    weights = {name: 2 * weight for name, weight in load_file(copy / "model.safetensors").items()}
+    save_file(weights, copy / "model.safetensors")
+    assert key(f"adversarial.resnet={copy}") != key()
+
+
+@pytest.mark.parametrize("stage", TRAINERS)
+def test_work_without_muon_or_a_resnet_is_not_named_for_them(trained, stage):
+    """So the work directories of 0.1.0 are still found."""
+    assert not {f"{stage}.muon_lr", f"{stage}.resnet"} & set(artifact(trained, stage).settings)
+
+
+def test_a_missing_resnet_is_refused_before_any_stage_runs(tmp_path):
+    missing = job(tmp_path / "work", "adversarial.loss=perceptual", f"adversarial.resnet={tmp_path / 'none'}")
+    with pytest.raises(ModelError, match=r"adversarial\.resnet: There is no folder"):
+        run_stage("adversarial", missing, with_inputs=True)
+    assert not list(tmp_path.rglob("manifest.json"))
 
 
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(trained, caplog):

@@ -1,0 +1,39 @@
+"""Muon (Jordan et al., 2024): momentum, with every singular value of a matrix's step brought near 1."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+ITERATIONS = 5
+ADAM_RMS = 0.2  # of a step, so that rates compare with AdamW's
+
+
+class Muon(torch.optim.Optimizer):
+    """`torch.optim.Muon` iterates in bfloat16, which a CPU without it emulates for longer than the whole step takes."""
+
+    def __init__(self, matrices: Iterable[Tensor], momentum: float, weight_decay: float) -> None:
+        super().__init__(matrices, {"lr": 0.0})
+        self.momentum, self.weight_decay = momentum, weight_decay
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        for matrix in group["params"]:
+            if not (state := self.state[matrix]):
+                state["momentum"] = torch.zeros_like(matrix)
+            ahead = matrix.grad.lerp(state["momentum"].lerp_(matrix.grad, 1 - self.momentum), self.momentum)
+            matrix.mul_(1 - group["lr"] * self.weight_decay)
+            matrix.sub_(_orthogonalised(ahead), alpha=group["lr"] * ADAM_RMS * max(matrix.shape) ** 0.5)
+
+
+def _orthogonalised(matrix: Tensor) -> Tensor:
+    if matrix.shape[0] > matrix.shape[1]:
+        return _orthogonalised(matrix.T).T
+    a, b, c = NEWTON_SCHULZ
+    x = matrix / matrix.norm().clamp_min(1e-12)
+    for _ in range(ITERATIONS):
+        gram = x @ x.T
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    return x
