@@ -61,21 +61,21 @@ def quality_against_time(results: Results) -> Figure:
         else:
             label = f"{row.name}, {row.steps} steps: {distance:.2f}"
             axes.plot(seconds, distance, "osD^"[number % 4], color=colour, markersize=9, label=label)
-    label_seconds(axes)
-    axes.set(xlabel=f"seconds per image\n{results.timing}", ylabel=f"{results.distance} (lower is better)")
-    axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+    label_quality_and_time(axes, results.distance, results.timing)
     lines = axes.get_lines()  # named one by one, or a label that starts with _ would be left out
     figure.legend(lines, [str(line.get_label()) for line in lines], loc="outside right center", fontsize=9)
     return figure
 
 
-def label_seconds(axes: Axes) -> None:
+def label_quality_and_time(axes: Axes, distance: str, conditions: str = "") -> None:
     axes.set_xscale("log")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda seconds, _: f"{seconds:g}"))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.margins(0.12)
     axes.grid(alpha=0.3)
+    axes.set(xlabel=f"seconds per image\n{conditions}".strip(), ylabel=f"{distance} (lower is better)")
+    axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
 
 
 def _title(figure: Figure, results: Results, width: int) -> None:

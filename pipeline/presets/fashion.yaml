@@ -17,32 +17,32 @@ teacher:
 student:
   history_bias: -4
 generate:
-  count: 2000
+  count: 7000  # with 2,000 the student overfits
   guidance: 1.5
   schedules: [[5, 4, 3, 2]]
   shard_size: 250
   batch_size: 250
 distill:
-  steps: 1000
+  steps: 2000
   batch_size: 16
   lr: 1.5e-3
   muon_lr: 3e-3
   warmup_steps: 30
-  decay_steps: 1000
+  decay_steps: 2000
   held_out: 128
-  checkpoint_every: 100
-  validate_every: 250
+  checkpoint_every: 250
+  validate_every: 500
   log_every: 10
 adversarial:
   loss: perceptual
-  steps: 600
+  steps: 500
   batch_size: 32
   lr: 2e-4
   muon_lr: 4e-3
   warmup_steps: 10
-  decay_steps: 600
+  decay_steps: 500
   checkpoint_every: 50
-  validate_every: 200
+  validate_every: 250
   validation_samples: 1024
   log_every: 10
   # For hinge and frechet:

@@ -47,7 +47,9 @@ def read_batches(source: Source, image_shape: tuple[int, ...], spans: Iterable[r
                 "Was the download or the copy finished?"
             )
         for item in batch.skipped:
-            log.warning("Skipping %s", item)
+            if item not in source.reported:
+                source.reported.add(item)
+                log.warning("Skipping %s", item)
         yield batch
 
 

@@ -34,6 +34,7 @@ class Source:
             self.classes, labels = numbered(1), np.zeros_like(self._collection.labels)
         self._order = _mixed(labels)[: data.limit]
         self.labels = labels[self._order].astype(np.int64)
+        self.reported: set[str] = set()  # unreadable images that the user has been told of
 
     def __len__(self) -> int:
         return len(self._order)

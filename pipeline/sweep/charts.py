@@ -5,7 +5,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..plots import label_seconds
+from ..plots import label_quality_and_time
 from .summary import Summary, spread
 
 MARKERS = "osD^vP"
@@ -18,9 +18,7 @@ def quality_against_time(summary: Summary) -> Figure:
         (x, _), (y, deviation) = spread(line.values("seconds_per_image")), spread(line.values("frechet_distance"))
         style = MARKERS[(number + number // 10) % len(MARKERS)]
         marks.append(axes.errorbar(x, y, deviation, fmt=style, color=f"C{number}", markersize=8, capsize=3))
-    label_seconds(axes)
-    axes.set(xlabel="seconds per image", ylabel=f"{summary.distance} (lower is better)")
-    axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
+    label_quality_and_time(axes, summary.distance)
     names = [line.row.name[:50] for line in summary.lines[:24]]
     for text in figure.legend(marks[: len(names)], names, loc="outside right center", fontsize=9).get_texts():
         text.set_parse_math(False)
