@@ -251,3 +251,11 @@ def test_dinov2_gives_the_class_token_that_transformers_does_and_ranks_digits_ab
     digits, noise = (row.metrics["frechet_distance"] for row in results.rows)
     assert noise > 2 * digits
     assert (results.extractor, results.distance) == (f"DINOv2 {name}", "FD")
+
+
+def test_an_unreadable_image_is_reported_once_however_often_it_is_read(tmp_path, caplog):
+    folder = folder_of(tmp_path / "images", range(10))
+    Path(folder, "broken.png").write_bytes(b"no image")
+    images = open_images("images", folder, (3, 8, 8))
+    assert [sum(len(labels) for _, labels in images.batches()) for _ in range(2)] == [10, 10]
+    assert caplog.text.count("broken.png") == 1
