@@ -1,17 +1,17 @@
 """Two convolutional networks that look at pixels. Each gives a few layers of features, (image, position, width)."""
 
-from pathlib import Path
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, leaky_relu
 
 from .errors import ModelError
 from .pretrained import load_pretrained, normalised, pretrained_weights
+from .weights import weights_fingerprint
 
 SLOPE = 0.1
 WIDTHS = (24, 48, 96)
 HIDDEN = 256
+RESNET = ("ResNet", "microsoft/resnet-18")
 RESNET_SIDE = 64
 RESNET_STAGES = 2
 
@@ -48,7 +48,7 @@ class ResNetStages(nn.Module):
 
     def __init__(self, source: str) -> None:
         super().__init__()
-        resnet = load_pretrained(resnet_weights(source).parent)
+        resnet = load_pretrained(pretrained_weights(source, *RESNET).parent)
         self.stem, self.stages = resnet.embedder, resnet.encoder.stages[:RESNET_STAGES]
         self.eval().requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -61,8 +61,9 @@ class ResNetStages(nn.Module):
         return layers
 
 
-def resnet_weights(source: str) -> Path:
+def resnet_fingerprint(source: str) -> str:
+    """It reads every weight, so it refuses a damaged file too."""
     try:
-        return pretrained_weights(source, "ResNet", "microsoft/resnet-18")
+        return weights_fingerprint(pretrained_weights(source, *RESNET))
     except ModelError as error:
         raise ModelError(f"adversarial.resnet: {error} adversarial.loss=frechet needs no ResNet.") from error

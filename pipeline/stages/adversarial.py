@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from ...models.observers import resnet_weights
-from ...models.weights import weights_fingerprint
+from ...models.observers import resnet_fingerprint
 from ...storage.artifacts import Artifact
 from ...storage.trajectories import TrajectoryStore
 from ..errors import PipelineError
@@ -41,12 +40,12 @@ class Adversarial(Stage):
                     f"The perceptual loss needs grey or RGB pixels, with no autoencoder, in up to {MOST_CLASSES} "
                     "classes. Set adversarial.loss=frechet."
                 )
-            resnet_weights(self.config.adversarial.resnet)
+            resnet_fingerprint(self.config.adversarial.resnet)
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
         config, recipe = self.config, self.config.adversarial.recipe()
         if "resnet" in recipe:
-            recipe["resnet"] = weights_fingerprint(resnet_weights(recipe["resnet"]))
+            recipe["resnet"] = resnet_fingerprint(recipe["resnet"])
         return dotted("adversarial", recipe) | {
             "seed": config.seed,
             "data.flip": config.data.flip,

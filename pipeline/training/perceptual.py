@@ -75,7 +75,11 @@ class Perceptual(Regression):
             return torch.stack([weight * p.loss(p.project(x), labels) for weight, p, x in layers]).sum()
 
     def learn(self, step: int, batch: Batch) -> Figures:
-        figures = super().learn(step, batch)
+        figures = self.backward(batch)
+        if step == 0:
+            # The populations hold no sample yet, and the optimisers would make a whole step of the rounding error.
+            self.optimiser.gradient.zero_()
+        figures |= self.apply(step)
         for population in self.populations:
             self.ranks.sum(population.newcomers)
             population.update()

@@ -130,10 +130,12 @@ def test_work_without_muon_or_a_resnet_is_not_named_for_them(trained, stage):
     assert not {f"{stage}.muon_lr", f"{stage}.resnet"} & set(artifact(trained, stage).settings)
 
 
-def test_a_missing_resnet_is_refused_before_any_stage_runs(tmp_path):
-    missing = job(tmp_path / "work", "adversarial.loss=perceptual", f"adversarial.resnet={tmp_path / 'none'}")
-    with pytest.raises(ModelError, match=r"adversarial\.resnet: There is no folder"):
-        run_stage("adversarial", missing, with_inputs=True)
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json"])
+def test_a_cut_resnet_is_refused_before_any_stage_runs(tmp_path, perceptual, file):
+    path = tmp_path / "resnet" / file
+    path.write_bytes(path.read_bytes()[:-50])
+    with pytest.raises(ModelError, match=r"adversarial\.resnet: .* is damaged"):
+        run_stage("adversarial", job(tmp_path / "work", *perceptual), with_inputs=True)
     assert not list(tmp_path.rglob("manifest.json"))
 
 
