@@ -73,7 +73,7 @@ class Autoencoder:
         if dtype == torch.float16 and self.module.config.get("force_upcast"):
             dtype = torch.float32  # its activations overflow float16
         torch.nn.Module.to(self.module, device=device, dtype=dtype)
-        torch.nn.Module.to(self.module, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        torch.nn.Module.to(self.module, memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
         self._shift, self._scale = self._normalisation()
         return self
 

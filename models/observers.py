@@ -50,7 +50,8 @@ class ResNetStages(nn.Module):
         super().__init__()
         resnet = load_pretrained(pretrained_weights(source, *RESNET).parent)
         self.stem, self.stages = resnet.embedder, resnet.encoder.stages[:RESNET_STAGES]
-        self.eval().requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.eval().requires_grad_(False)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
         larger = interpolate(pixels, max(RESNET_SIDE, pixels.shape[-1]), mode="bicubic").clamp(-1, 1)

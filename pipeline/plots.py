@@ -61,7 +61,7 @@ def quality_against_time(results: Results) -> Figure:
         else:
             label = f"{row.name}, {row.steps} steps: {distance:.2f}"
             axes.plot(seconds, distance, "osD^"[number % 4], color=colour, markersize=9, label=label)
-    label_quality_and_time(axes, results.distance, results.timing)
+    label_quality_and_time(axes, results.distance, results.timing or "")
     lines = axes.get_lines()  # named one by one, or a label that starts with _ would be left out
     figure.legend(lines, [str(line.get_label()) for line in lines], loc="outside right center", fontsize=9)
     return figure

@@ -117,7 +117,7 @@ class DiTTeacher(WholeImageTeacher):
 
 class UNetTeacher(WholeImageTeacher):
     def to(self, device: torch.device, dtype: torch.dtype) -> Self:
-        nn.Module.to(self.network, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        nn.Module.to(self.network, memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
         return super().to(device, dtype)
 
     def _predict(self, x: Tensor, timestep: int, labels: Tensor) -> Tensor:

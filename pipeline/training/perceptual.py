@@ -46,7 +46,8 @@ class Perceptual(Regression):
         blank = torch.zeros(1, *model.grid.shape, device=ranks.device)
         own, pretrained = (observer(blank) for observer in self.observers)
         self.weights = [1.0] * len(own) + [RESNET_WEIGHT] * len(pretrained)
-        self.populations = [ClassPopulation(*x.shape[1:], self.classes).to(ranks.device) for x in own + pretrained]
+        layers = [x.shape for x in own + pretrained]
+        self.populations = [ClassPopulation(n, width, self.classes).to(ranks.device) for _, n, width in layers]
 
     def state(self) -> dict[str, Stateful]:
         return super().state() | {"sorter": self.sorter, "populations": nn.ModuleList(self.populations)}
