@@ -4,6 +4,7 @@ import os
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, distributed
 
@@ -45,6 +46,11 @@ class Ranks:
         units = -(-count // unit)
         start, stop = (min(count, unit * (units * index // self.count)) for index in (self.index, self.index + 1))
         return range(start, stop)
+
+    def chunks(self, count: int, size: int) -> list[np.ndarray]:
+        """The indices of this rank's part, `size` at a time. A chunk is the same for any number of ranks."""
+        mine = self.share(count, size)
+        return [np.arange(start, min(start + size, mine.stop)) for start in mine[::size]]
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)

@@ -44,7 +44,7 @@ class FeatureSpace:
     def distance(self, model: Model) -> float:
         """The Fréchet distance of the model's samples, from validation noise, to real data."""
         parts = [torch.empty(0, self.basis.shape[1])]
-        for indices in self._chunks(self.samples):
+        for indices in self.ranks.chunks(self.samples, self.chunk):
             labels = self.labels[indices % len(self.labels)]
             noise = starting_noise("validate", self.seed, indices.tolist(), self.teacher.shape)
             with self.ranks.autocast():
@@ -57,7 +57,7 @@ class FeatureSpace:
     @torch.no_grad()
     def _real(self, data: RealData, count: int, whiten: bool = False) -> tuple[Tensor, Tensor]:
         features, labels = [torch.empty(0)], [torch.empty(0, dtype=torch.long)]
-        for indices in self._chunks(count):
+        for indices in self.ranks.chunks(count, self.chunk):
             states, classes = data.read(indices, mirrored=indices % 2 == 1)
             part = self._features(states, classes)
             features.append((self.whiten(part) if whiten else part).cpu())
@@ -66,10 +66,6 @@ class FeatureSpace:
 
     def _features(self, latents: Tensor, labels: Tensor) -> Tensor:
         return pooled(self.teacher.features(latents.to(self.ranks.device), labels.to(self.ranks.device)))
-
-    def _chunks(self, count: int) -> list[np.ndarray]:
-        mine = self.ranks.share(count, self.chunk)
-        return [np.arange(start, min(start + self.chunk, mine.stop)) for start in mine[:: self.chunk]]
 
 
 def _whitening(features: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """Fine-tuning in pixels: the student's samples take on real images' statistics, in two convolutional networks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -39,6 +39,7 @@ class Perceptual(Regression):
         super().__init__(model, store, config.adversarial, config, ranks)
         self.network.recompute = False  # a layer that ran again would find other blocks in its slots
         self.data, self.samples, self.classes = data, config.adversarial.validation_samples, len(model.classes)
+        self.chunk = max(1, CHUNK_PIXELS // max(32, model.grid.size) ** 2)
         self.order = batch_indices(self.seed, 0, max(FITTED_ON, self.samples), len(data))
         with seeded(self.seed):
             self.sorter = Sorter(model.grid.channels, model.grid.size, self.classes).requires_grad_(False)
@@ -54,7 +55,7 @@ class Perceptual(Regression):
 
     def begin(self) -> None:
         train_sorter(self.sorter, self.data, self.store, self.count, self.seed, self.ranks)
-        chunks = self._chunks(min(FITTED_ON, len(self.data)))
+        chunks = self.ranks.chunks(min(FITTED_ON, len(self.data)), self.chunk)
         real = (self.data.read(self.order[rows], mirrored=rows % 2 == 1) for rows in chunks)
         for population, moments in zip(self.populations, self._moments(real, projected=False), strict=True):
             population.fit(moments)
@@ -87,7 +88,8 @@ class Perceptual(Regression):
         return figures
 
     def validate(self, model: Model) -> dict[str, float]:
-        moments = self._moments((self._drawn(model, rows) for rows in self._chunks(self.samples)), projected=True)
+        drawn = (self._drawn(model, rows) for rows in self.ranks.chunks(self.samples, self.chunk))
+        moments = self._moments(drawn, projected=True)
         layers = zip(self.weights, self.populations, moments, strict=True)
         return super().validate(model) | {self.score: sum(weight * p.distance(m) for weight, p, m in layers)}
 
@@ -110,8 +112,3 @@ class Perceptual(Regression):
         noise = starting_noise("validate", self.seed, rows.tolist(), model.grid.shape)
         with self.ranks.autocast():
             return model.sample_latents(labels, noise), labels
-
-    def _chunks(self, count: int) -> Iterator[np.ndarray]:
-        size = max(1, CHUNK_PIXELS // max(32, self.model.grid.size) ** 2)
-        mine = self.ranks.share(count, size)
-        return (np.arange(start, min(start + size, mine.stop)) for start in mine[::size])
