@@ -1,17 +1,32 @@
 """Grids of samples, for people to look at."""
 
+import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn.functional import pad
 
+log = logging.getLogger(__name__)
+
 SMALLEST_TILE = 48
 
 
+@contextmanager
+def optional_picture(stage: str) -> Iterator[None]:
+    """Around the making of a picture that only illustrates a stage's work, and so must not cost it."""
+    try:
+        yield
+    except Exception as error:  # a decoder may run out of memory, and a user's model may raise anything
+        log.warning("%s: going on without a picture (%s).", stage, error)
+
+
 def enlarged(images: Tensor, least: int) -> Tensor:
-    """An RGB copy on the CPU, with a side of `least` or more and no smoothing."""
+    """An RGB copy on the CPU, with a side of `least` or more and no smoothing. Latents show their first channel."""
+    images = images if images.shape[1] == 3 else images[:, :1]
     zoom = math.ceil(least / images.shape[-1])
     return images.cpu().expand(-1, 3, -1, -1).repeat_interleave(zoom, 2).repeat_interleave(zoom, 3)
 

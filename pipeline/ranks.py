@@ -1,6 +1,8 @@
 """The processes that share a stage. accelerate reads what torchrun or `accelerate launch` has set."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -10,7 +12,7 @@ from torch import Tensor, distributed
 
 from ..models.allocator import keep_freed_memory
 from ..models.hardware import best_device, best_dtype
-from .config.method import Compute
+from .config.compute import Compute
 from .errors import PipelineError
 
 T = TypeVar("T")
@@ -51,6 +53,11 @@ class Ranks:
         """The indices of this rank's part, `size` at a time. A chunk is the same for any number of ranks."""
         mine = self.share(count, size)
         return [np.arange(start, min(start + size, mine.stop)) for start in mine[::size]]
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Around a training step, in which no rank has a reason to keep the others waiting."""
+        yield
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)

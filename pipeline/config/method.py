@@ -110,14 +110,3 @@ class Adversarial(Training):
     def unused(self) -> set[str]:
         critics = {"population_decay", "discriminator_lr", "weight", "start_step", "norm_group"}
         return super().unused() | (critics if self.loss == "perceptual" else {"resnet"})
-
-
-class Compute(Section):
-    """How the work is done. None of it is part of an artifact's key."""
-
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto`, `cpu` or `cuda`")
-    precision: Literal["auto", "float32", "bfloat16"] = Field("auto", description="`auto` is bfloat16 where native")
-    processes: Whole = Field(1, ge=1, le=1024, description="Processes that a flow launches for a stage")
-    micro_batch: BatchSize | None = Field(None, description="Samples a process holds at once; gradients accumulate")
-    recompute: bool = Field(False, description="Activation checkpointing: less memory, a third more time")
-    fan_out: Whole = Field(1, ge=1, le=1024, description="Prefect runs that share generation, or a study")

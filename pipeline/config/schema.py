@@ -3,9 +3,10 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from ...models.noise import MAX_SEED
+from .compute import Compute
 from .data import Data
 from .evaluate import Evaluate
-from .method import Adversarial, Compute, Distill, Generate, Student, Teacher
+from .method import Adversarial, Distill, Generate, Student, Teacher
 from .section import Section, Whole
 
 

@@ -45,7 +45,8 @@ class Trainer:
         with stop_requests() as request, progress(self.name, settings.steps, self.done, self.ranks.first) as bar:
             window: list[dict[str, float]] = []
             for batch, started in self._batches():
-                figures, stop = self._step(batch, started, request.asked)
+                with self.ranks.in_step():
+                    figures, stop = self._step(batch, started, request.asked)
                 bar.advance(loss=figures["loss"])
                 window.append(figures)
                 if self.done % settings.log_every == 0 or self.done == settings.steps:
