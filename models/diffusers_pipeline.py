@@ -15,7 +15,7 @@ from .component import settings
 from .errors import ModelError
 from .labels import Labels, label_indices
 from .model import Guidance, Model
-from .model_folder import Description, from_record, to_record
+from .model_folder import from_record, optional_keys, to_record
 from .noise import MAX_SEED, starting_noise
 from .transformer import Transformer
 
@@ -47,6 +47,8 @@ class XYZFlowTransformer(Transformer, ModelMixin, ConfigMixin):
         guidance: Guidance,
         autoencoder: bool,
         classes: Sequence[str],
+        bounded: bool = False,
+        more_schedules: Sequence[Sequence[int]] = (),
     ) -> None:
         record = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         dimensions, layout, description = from_record(record, "The transformer's config.json")
@@ -56,7 +58,8 @@ class XYZFlowTransformer(Transformer, ModelMixin, ConfigMixin):
             super().__init__(dimensions, layout, len(classes), has_history_bias, has_step_embedding)
         finally:
             torch.set_default_dtype(default)
-        ConfigMixin.register_to_config(self, **record)
+        del record["bounded"], record["more_schedules"]
+        ConfigMixin.register_to_config(self, **record, **optional_keys(description))
         self.description = description
 
     def save_config(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **_: Any) -> None:
@@ -73,9 +76,9 @@ class XYZFlowPipeline(DiffusionPipeline):
     @classmethod
     def from_model(cls, model: Model) -> Self:
         """Shares the model's weights."""
-        description = Description(*(getattr(model, field) for field in Description._fields))
+        record = to_record(model.network, model.description, model.autoencoder is not None)
         with torch.device("meta"):
-            transformer = XYZFlowTransformer(**to_record(model.network, description, model.autoencoder is not None))
+            transformer = XYZFlowTransformer(**record)
         transformer.load_state_dict(model.network.state_dict(), assign=True)
         transformer.to(model.network.device).eval()
         return cls(transformer, model.autoencoder.module if model.autoencoder else None)

@@ -42,6 +42,8 @@ class Model:
     guidance: Guidance = 1.0
     teacher_times: tuple[float, ...] | None = None  # a student's steps start and end on these; a teacher has none
     autoencoder: Autoencoder | None = None
+    bounded: bool = False  # its loss let it overshoot black and white, so its results are clamped to ±1
+    more_schedules: tuple[tuple[int, ...], ...] = ()  # what a student was trained for, besides `schedule`
 
     @property
     def grid(self) -> Grid:
@@ -51,13 +53,21 @@ class Model:
     def is_student(self) -> bool:
         return self.teacher_times is not None
 
+    @property
+    def image_size(self) -> int:
+        """An image's side, in pixels."""
+        return self.grid.size * (1 if self.autoencoder is None else self.autoencoder.downscale)
+
+    @property
+    def description(self) -> Description:
+        return Description(*(getattr(self, field) for field in Description._fields))
+
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         return cls(**read_model(path))
 
     def save(self, folder: Path) -> None:
-        description = Description(self.schedule, self.context, self.classes, self.guidance, self.teacher_times)
-        write_model(folder, self.network, description, self.autoencoder)
+        write_model(folder, self.network, self.description, self.autoencoder)
 
     def to(self, device: str | torch.device, dtype: torch.dtype | None = None) -> Self:
         """With `torch.int8` or `torch.float8_e4m3fn`, only the layers' large products are in 8 bits."""
@@ -105,7 +115,8 @@ class Model:
             )
         size = self._batch_size(batch_size)
         batches = zip(indices.split(size), noise.split(size), strict=True)
-        return torch.cat([self.grid.join(result(self.trajectory(*batch, schedule, guidance))) for batch in batches])
+        latents = torch.cat([self.grid.join(result(self.trajectory(*batch, schedule, guidance))) for batch in batches])
+        return latents.clamp(-1, 1) if self.bounded else latents
 
     @torch.no_grad()
     def trajectory(

@@ -46,6 +46,8 @@ class Description(NamedTuple):
     classes: tuple[str, ...]
     guidance: float | Sequence[float]
     teacher_times: tuple[float, ...] | None
+    bounded: bool
+    more_schedules: tuple[tuple[int, ...], ...]
 
 
 def to_record(network: Transformer, description: Description, latent: bool) -> dict[str, Any]:
@@ -62,7 +64,17 @@ def to_record(network: Transformer, description: Description, latent: bool) -> d
         "guidance": description.guidance,
         "autoencoder": latent,
         "classes": description.classes,
+        **optional_keys(description),
     }
+
+
+def optional_keys(description: Description) -> dict[str, Any]:
+    """Left out at their defaults, so that a model without them keeps its fingerprint.
+
+    They need no new version: a reader that ignores them samples the same images.
+    """
+    keys = {"bounded": description.bounded, "more_schedules": description.more_schedules}
+    return {key: value for key, value in keys.items() if value}
 
 
 def from_record(record: dict[str, Any], origin: object) -> tuple[Size, Grid, Description]:
@@ -77,6 +89,8 @@ def from_record(record: dict[str, Any], origin: object) -> tuple[Size, Grid, Des
             tuple(record["classes"]),
             record["guidance"],
             record["teacher_times"] and tuple(record["teacher_times"]),
+            bool(record.get("bounded")),
+            tuple(map(tuple, record.get("more_schedules", ()))),
         )
         return Size(**record["size"]), Grid(**record["grid"]), description
     except (ArithmeticError, KeyError, TypeError, ValueError) as error:

@@ -34,7 +34,7 @@ def sample(
     device = best_device()
     loaded = load(model, device, best_dtype(device))
     if labels is None:
-        spread, columns = showcase_labels(len(loaded.classes), loaded.grid.size * (8 if loaded.autoencoder else 1))
+        spread, columns = showcase_labels(len(loaded.classes), loaded.image_size)
         asked: list[int | str] = list(spread)
     else:
         asked = [label for label in labels.split(",") if label.strip()]
