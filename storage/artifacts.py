@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from .documents import KEY_LENGTH, content_hash, damaged
 from .errors import DamageError, StorageError
-from .folder import Folder
+from .folder import Folder, fingerprint
 from .leases import LEASES, Lease, in_turn
 from .manifest import MANIFEST, Manifest
 from .shards import STORE, Shards, is_store
@@ -155,6 +155,22 @@ class Artifact:
             if reached is not None:
                 manifest.complete, manifest.error, manifest.done, manifest.total = True, None, reached, reached
                 manifest.digest = digest or content_hash(manifest.files or [self.key, reached])
+
+    def amend(self, name: str, data: bytes) -> None:
+        """Replace one recorded file. The artifact stays finished and keeps its digest, so later stages stay reused."""
+        with self._editing() as manifest:
+            if name not in manifest.files:
+                raise StorageError(f"{self.folder} has no recorded file {name}. Run the {self.stage} stage first.")
+            if not self.folder.problem(name, manifest.files[name]):  # wherever a kill falls, either content is sound
+                manifest.files[name] = fingerprint(data) | {"previous": self.folder.fingerprint(name)}
+                manifest.write(self.folder)
+            self.folder.write(name, data)
+            manifest.files[name] = fingerprint(data)
+
+    def record_settings(self, settings: dict[str, Any]) -> None:
+        """Rewrite the manifest's settings. The folder keeps its key, which then need not be their hash."""
+        with self._editing() as manifest:
+            manifest.settings = self.settings = json.loads(json.dumps(settings))
 
     def check(self) -> None:
         """Refuse a recorded file that has changed, or a finished store with a missing or damaged shard."""

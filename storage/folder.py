@@ -159,13 +159,15 @@ class Folder:
                 return {"sha256": digest.hexdigest(), "bytes": size}
 
     def problem(self, name: str, expected: dict[str, Any]) -> str | None:
-        """How a file differs from its recorded fingerprint, if it does."""
+        """How a file differs from its recorded fingerprint, if it does. While it is amended, `previous` serves too."""
         found = self.fingerprint(name)
         if not found["bytes"] and not self.exists(name):
             return "is missing"
+        if found == expected.get("previous"):
+            return None
         if found["bytes"] != expected["bytes"]:
             return f"has {found['bytes']:,} bytes instead of {expected['bytes']:,}"
-        return None if found == expected else "fails its checksum"
+        return None if found["sha256"] == expected["sha256"] else "fails its checksum"
 
     def upload(self, local_dir: str | os.PathLike[str], exclude: Collection[str] = ()) -> None:
         """Copy a local directory's files into this folder, each atomically."""

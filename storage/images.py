@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 from .errors import StorageError
 from .folder import Folder
 from .rows import checked_float16, checked_indices, checked_labels
-from .shards import Shards
+from .shards import STORE, Shards
 from .tar_format import TarFormat
 
 KIND = "images"
@@ -49,13 +49,26 @@ class ImageStore:
 
     @classmethod
     def create(cls, folder: Folder, layout: ImageLayout, count: int) -> ImageStore:
-        """Make the store or open it, for a source of `count` items."""
+        """Make the store or open it, for a source of `count` items. An existing one takes these class names."""
+        if folder.exists(STORE):
+            found = cls.open(folder)
+            same_count = len(found.layout.classes) == len(layout.classes)
+            if same_count and replace(found.layout, classes=layout.classes) == layout:
+                found.rename(layout.classes)
         directories = ["images", "latents"] if layout.latent_shape else ["images"]
         return cls(Shards.create(folder, KIND, json.loads(json.dumps(asdict(layout))), count, directories))
 
     @classmethod
     def open(cls, folder: Folder) -> ImageStore:
         return cls(Shards.open(folder, KIND))
+
+    def rename(self, classes: Sequence[str]) -> None:
+        """Give the classes new names. The shards hold only their numbers."""
+        if len(classes) != len(self.layout.classes):
+            raise StorageError(f"{self.folder} has {len(self.layout.classes)} classes, not {len(classes)}.")
+        if tuple(classes) != self.layout.classes:
+            self._shards.amend_layout(classes=list(classes))
+            self.layout = replace(self.layout, classes=tuple(classes))
 
     def missing(self) -> list[int]:
         return self._shards.missing(self._shards.count)

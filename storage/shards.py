@@ -91,6 +91,13 @@ class Shards:
         layout = {"shard_size": 1}
         return cls(folder, {"kind": "", "layout": layout, "count": 0, "directories": directories, "metadata": None})
 
+    def amend_layout(self, **changes: Any) -> None:
+        """Change entries of the layout that no shard depends on."""
+        with in_turn(self.folder, "store"):
+            if found := read_document(self.folder, STORE):
+                self.layout = found["layout"] | changes
+                write_document(self.folder, STORE, found | {"layout": self.layout})
+
     def span(self, shard: int, count: int) -> range:
         return range(shard * self.size, min((shard + 1) * self.size, count))
 

@@ -213,3 +213,12 @@ def test_status_and_verify_import_no_numerical_library(workdir, layout, generate
         print(done, verify(sys.argv[1]), {"numpy", "torch", "zarr", "fsspec"} & set(sys.modules))
     """
     assert spawn(code, workdir).stdout.read() == "20 [] set()\n"
+
+
+def test_recorded_settings_can_change_under_the_same_key(workdir, model):
+    artifact = workdir.artifact("teacher", {"classes": ["a"]})
+    with artifact.working(1):
+        artifact.finish(model)
+    artifact.record_settings({"classes": ("b",)})
+    (found,) = workdir.artifacts()
+    assert (found.key, found.settings, found.complete) == (artifact.key, {"classes": ["b"]}, True)

@@ -140,3 +140,28 @@ except StorageError as error:
     assert "The disk is full" in message
     assert 0 < done < 64
     assert (damage, made, damage_after) == ([], list(range(done, 64)), [])
+
+
+def test_a_kill_anywhere_in_amending_a_file_leaves_a_sound_artifact(workdir, tmp_path, spawn):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/model.json").write_text("old")
+    original = workdir.artifact("teacher", {})
+    with original.working(1):
+        original.finish(tmp_path / "model")
+    job = """
+import sys
+from xyzflow.storage.artifacts import Workdir
+job = lambda copy: Workdir(copy).artifacts()[0].amend("model.json", b"newer")
+"""
+    seen = set()
+    for copy in map(Workdir, spawn(job + KILL_EVERYWHERE, workdir).stdout.read().splitlines()):
+        (artifact,) = copy.artifacts()
+        artifact.check()
+        assert verify(copy, repair=True) == []
+        seen.add(artifact.folder.read("model.json"))
+        artifact.amend("model.json", b"newest")
+        assert (artifact.complete, artifact.manifest().digest) == (True, original.manifest().digest)
+        assert verify(copy) == []
+        artifact.folder.write("model.json", b"old")
+        assert len(verify(copy)) == 1
+    assert seen == {b"old", b"newer"}

@@ -85,3 +85,18 @@ def test_a_shard_that_does_not_fit_is_refused(workdir):
         with pytest.raises(StorageError, match=message):
             store.write(0, *arguments)
     assert store.missing() == [0, 1, 2, 3, 4]
+
+
+def test_classes_are_renamed_without_making_a_shard_again(workdir):
+    store, _ = prepare(workdir, PIXELS)
+    store.rename(["a", "b", "c"])
+    assert store.layout.classes == ImageStore.open(store.folder).layout.classes == ("a", "b", "c")
+    with pytest.raises(StorageError, match="3 classes, not 2"):
+        store.rename(["a", "b"])
+    with pytest.raises(StorageError, match="laid out as"):
+        ImageStore.create(store.folder, ImageLayout((3, 8, 8), None, ("x", "y", "z"), 5), 18)
+    assert ImageStore.open(store.folder).layout.classes == ("a", "b", "c")
+    (store.folder.path / "images/000002.tar").unlink()
+    verify(workdir, repair=True)
+    store, made = prepare(workdir, PIXELS)
+    assert (store.layout, made, verify(workdir)) == (PIXELS, [2], [])
