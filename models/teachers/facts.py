@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..grid import Grid
 from ..transformer import Size
@@ -17,6 +18,7 @@ class TeacherFacts:
     takes_guidance: bool = True
     grid: Grid | None = None  # only a patch-wise teacher has a grid and a size
     size: Size | None = None
+    modules: tuple[Path, ...] = ()  # the user's files that a plug-in imports, and that `fingerprint` does not cover
 
 
 def decoded_shape(shape: tuple[int, int, int], downscale: int | None) -> tuple[int, int, int]:

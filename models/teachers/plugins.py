@@ -8,17 +8,26 @@ import runpy
 import sys
 import traceback
 from collections.abc import Callable, Mapping
-from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..autoencoder import describe_autoencoder
 from ..errors import ModelError
 from ..weights import fingerprint, stamp
 from .base import Teacher
 from .facts import TeacherFacts, decoded_shape
+from .imports import current_imports, own_modules
 
 _NAME = re.compile(r"(?P<home>.+\.py|[\w.]+):(?P<function>\w+)")
+
+
+class _Described(NamedTuple):
+    facts: TeacherFacts
+    search: list[str]  # sys.path, as the plug-in left it
+    stamps: object
+
+
+_described: dict[str, _Described] = {}
 
 
 def names_plugin(source: str) -> bool:
@@ -26,20 +35,26 @@ def names_plugin(source: str) -> bool:
 
 
 def open_plugin(source: str, options: Mapping[str, Any]) -> Teacher:
-    return _build(source, _function(source), options)
+    return _open(source, options)[1]
 
 
 def describe_plugin(source: str, options: Mapping[str, Any]) -> TeacherFacts:
     """Only the teacher itself knows its shape and weights, so it is built: once, until one of its files changes."""
-    home = source.rpartition(":")[0]
-    stamps = tuple(stamp(path) for path in map(_file, [home, *options.values()]) if path)
-    return _describe(source, tuple(sorted(options.items())), Path.cwd(), stamps)
+    home, call = source.rpartition(":")[0], repr((source, sorted(options.items()), Path.cwd()))
+
+    def stamps(search: list[str]) -> object:
+        files = [*own_modules(home, search).values(), *filter(None, map(_file, options.values()))]
+        return {file: stamp(file) for file in files}
+
+    _folder(home)  # refuses a file that is gone
+    if (known := _described.get(call)) is None or known.stamps != stamps(known.search):
+        facts = _describe(source, options)
+        known = _described[call] = _Described(facts, list(sys.path), stamps(sys.path))
+    return known.facts
 
 
-@lru_cache(maxsize=16)
-def _describe(source: str, options: tuple[tuple[str, Any], ...], *_stamps: object) -> TeacherFacts:
-    function = _function(source)
-    teacher = _build(source, function, dict(options))
+def _describe(source: str, options: Mapping[str, Any]) -> TeacherFacts:
+    function, teacher = _open(source, options)
     autoencoder = teacher.autoencoder.source if teacher.autoencoder else None
     if teacher.autoencoder and autoencoder is None:
         raise ModelError(f"{source} must make its autoencoder with `Autoencoder.load`, so that other stages can too.")
@@ -48,7 +63,8 @@ def _describe(source: str, options: tuple[tuple[str, Any], ...], *_stamps: objec
     code += [getattr(inspect.getmodule(part), "__file__", None) for part in (function, type(teacher))]
     latent = describe_autoencoder(autoencoder) if autoencoder else None
     shape, classes = (teacher.shape[0], teacher.shape[1], teacher.shape[2]), tuple(map(str, teacher.classes))
-    content = sorted({_content(file) for file in code if file}), {key: _content(value) for key, value in options}
+    files = {path.resolve() for path in map(_file, code) if path}
+    content = sorted({_content(file) for file in code if file}), {key: _content(options[key]) for key in options}
     return TeacherFacts(
         fingerprint(name, content, teacher.fingerprint(), shape, classes, latent),
         shape,
@@ -57,17 +73,28 @@ def _describe(source: str, options: tuple[tuple[str, Any], ...], *_stamps: objec
         autoencoder,
         teacher.lends_features,
         teacher.takes_guidance,
+        modules=tuple(sorted(set(own_modules(home, sys.path).values()) - files)),
     )
 
 
-def _function(source: str) -> Callable[..., Any]:
+def _open(source: str, options: Mapping[str, Any]) -> tuple[Callable[..., Any], Teacher]:
     home, _, name = source.rpartition(":")
-    script = _file(home) if home.endswith(".py") else None
-    if home.endswith(".py") and script is None:
+    with current_imports(home, str(_folder(home))):
+        function = _function(home, name)
+        return function, _build(source, function, options)
+
+
+def _folder(home: str) -> Path:
+    """Where the plug-in's neighbours lie."""
+    if not home.endswith(".py"):
+        return Path.cwd()
+    if (script := _file(home)) is None:
         raise ModelError(f"There is no file {home}. Check teacher.source: it is relative to {Path.cwd()}.")
-    neighbours = str(script.resolve().parent if script else Path.cwd())
-    if neighbours not in sys.path:
-        sys.path.append(neighbours)
+    return script.resolve().parent
+
+
+def _function(home: str, name: str) -> Callable[..., Any]:
+    script = _file(home) if home.endswith(".py") else None
     try:
         names = (
             runpy.run_path(str(script), run_name="xyzflow_plugin") if script else vars(importlib.import_module(home))
