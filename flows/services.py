@@ -8,7 +8,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ..pipeline.errors import PipelineError
-from ..pipeline.tracking.embedded import Embedded, state_folder
+from ..pipeline.tracking.embedded import Embedded
+from ..pipeline.tracking.places import state_folder
 from ..storage.artifacts import Workdir
 from ..storage.disk import explained
 from ..storage.folder import Folder
@@ -81,7 +82,7 @@ def _check_port(port: int, option: str) -> None:
 def _mlflow(workdir: Workdir, port: int, logs: Path) -> Service:
     store = Embedded(workdir)
     arguments = ["server", f"--host={HOST}", f"--port={port}", "--workers=1", "--no-serve-artifacts"]
-    arguments += [f"--backend-store-uri={store.open()}", f"--default-artifact-root={store.artifacts}"]
+    arguments += [f"--backend-store-uri={store.open()}", f"--default-artifact-root={store.artifacts.as_uri()}"]
     lean = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}  # its job runners take gigabytes
     return Service("The MLflow server", "mlflow", arguments, lean, logs / "mlflow.log")
 

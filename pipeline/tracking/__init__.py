@@ -12,10 +12,11 @@ from ...storage.artifacts import WORK, Artifact
 from ...storage.leases import Lease
 from ..job import Job
 from .courier import Courier, connect
+from .forgetting import forget
 from .outbox import RUN, STATUS, Outbox
 from .tracker import Recorder, Tracker
 
-__all__ = ["FlowRun", "Tracker", "connect", "deliver", "track"]
+__all__ = ["FlowRun", "Tracker", "connect", "deliver", "forget", "track"]
 
 
 class FlowRun(NamedTuple):

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from ...storage.artifacts import Artifact, Workdir
-from .embedded import Embedded
+from .embedded import Embedded, import_mlflow
 from .outbox import Outbox
 from .redaction import redacted
 
@@ -23,21 +23,10 @@ INTERVAL = 3.0  # seconds between rounds
 PATIENCE = 15.0  # for a silent server, when a stage ends
 HURRIED = 5.0  # for all that is left, when a stage is interrupted
 
-_QUIET = {
-    "MLFLOW_LOGGING_LEVEL": "CRITICAL",  # its errors come back as exceptions, and are reported without credentials
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the next round is the retry
-}
-
 
 def connect(workdir: Workdir) -> str:
     """Import MLflow and give the tracking URI: the user's, or that of the work directory's own store."""
-    for name, value in _QUIET.items():
-        os.environ.setdefault(name, value)
-    # Here rather than in the thread: two threads that import pandas at once can each get half of it.
-    from . import run  # noqa: F401
-
+    import_mlflow()
     return os.environ.get("MLFLOW_TRACKING_URI") or Embedded(workdir).open()
 
 

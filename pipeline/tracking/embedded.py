@@ -1,82 +1,133 @@
 """The MLflow store that needs no server: SQLite and a folder of files, in the work directory."""
 
+from __future__ import annotations
+
 import os
 import shutil
-import sqlite3
-from contextlib import closing
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ...storage.artifacts import Workdir
-from ...storage.documents import KEY_LENGTH, content_hash
+from ...storage.disk import explained
 from ...storage.folder import Folder
-from ...storage.leases import in_turn
-from .outbox import FOLDER
+from ...storage.leases import LEASES, in_turn
+from .outbox import IDENTITY
+from .places import ASIDE, OUTBOX, records_folder, state_folder
+
+if TYPE_CHECKING:
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
 EXPERIMENT = "xyzflow"
+FORMAT = "xyzflow.store", "1"  # a tag of the default experiment
 
-_LOCATIONS = {
-    "experiments": ["artifact_location"],
-    "runs": ["artifact_uri"],
-    "logged_models": ["artifact_location"],
-    "model_versions": ["source", "storage_location"],
+_QUIET = {
+    "MLFLOW_LOGGING_LEVEL": "CRITICAL",  # its errors come back as exceptions, and are reported without credentials
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the next round is the retry
 }
-
-
-def state_folder(workdir: Workdir) -> Path:
-    """Where a work directory's databases are. SQLite needs a disk, so those of a URL are on this machine."""
-    if workdir.folder.is_local:
-        return workdir.folder.path
-    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    return home / "xyzflow" / f"{workdir.folder.name}-{content_hash(str(workdir))[:KEY_LENGTH]}"
 
 
 class Embedded:
     def __init__(self, workdir: Workdir) -> None:
-        self.folder = state_folder(workdir) / FOLDER
-        self.database = self.folder / "mlflow.db"
-        self.artifacts = (self.folder / "artifacts").as_uri()
+        self.workdir = workdir
+
+    @property
+    def folder(self) -> Path:
+        return state_folder(self.workdir) / records_folder(self.workdir).name
+
+    @property
+    def database(self) -> Path:
+        return self.folder / "mlflow.db"
+
+    @property
+    def artifacts(self) -> Path:
+        return self.folder / "artifacts"
+
+    @property
+    def uri(self) -> str:
+        return _uri(self.database)
+
+    def uri_for_reading(self, **options: str) -> str:
+        """MLflow migrates a database as it opens it. Through this URI it cannot."""
+        from sqlalchemy import URL
+
+        query = {"uri": "true", "mode": "ro", **options}
+        return URL.create("sqlite+pysqlite", database=self.database.as_uri(), query=query).render_as_string()
+
+    def step_aside(self) -> None:
+        """Take another folder if the usual one holds a store that XYZFlow did not make."""
+        usual, aside = self.folder, self.workdir.folder / ASIDE
+        if not aside.is_local or aside.exists():
+            return
+        if self.is_ours() if self.database.exists() else not self.artifacts.exists() or self.database.exists():
+            return
+        with explained("create", aside.path):
+            aside.path.mkdir(exist_ok=True)
+        with suppress(OSError):  # there is none, or another process was first
+            (usual / OUTBOX).rename(aside.path / OUTBOX)
+
+    def is_ours(self) -> bool:
+        """Whether XYZFlow made the database. Writes nothing, not even SQLite's own side files."""
+        from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+        try:
+            store = SqlAlchemyStore(self.uri_for_reading(immutable="1"), self.artifacts.as_uri())
+            try:
+                return FORMAT[0] in store.get_experiment("0").tags or _is_untagged_but_ours(store)
+            finally:
+                store.engine.dispose()
+        except Exception:  # another version's schema, a write under way, or no store at all: the files have to tell
+            return (self.folder / LEASES).is_dir() and any(self.artifacts.glob("1/*/artifacts/config.yaml"))
 
     def open(self) -> str:
-        """Its tracking URI, once it exists and knows where it is."""
+        """Its tracking URI, once it exists and this process knows where its files are."""
+        from .moved import follow
+
+        self.step_aside()
         with in_turn(Folder(self.folder), "database"):
             if not self.database.exists():
                 self._create()
-            self._follow_move()
-        return _uri(self.database)
+        follow(self.uri, self.artifacts)
+        return self.uri
 
     def _create(self) -> None:
         """Under another name, since a migration that is killed half way leaves a database that nothing can open."""
+        from mlflow.entities import ExperimentTag
         from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
         draft = self.folder / "draft"
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
-        store = SqlAlchemyStore(_uri(draft / self.database.name), self.artifacts)
+        store = SqlAlchemyStore(_uri(draft / self.database.name), self.artifacts.as_uri())
+        store.set_experiment_tag("0", ExperimentTag(*FORMAT))
         store.create_experiment(EXPERIMENT)
         store.engine.dispose()
         (draft / self.database.name).replace(self.database)
         draft.rmdir()
 
-    def _follow_move(self) -> None:
-        """MLflow records absolute paths. The default experiment's tells where the folder used to be."""
-        with closing(sqlite3.connect(self.database, timeout=60)) as database, database:
-            (default,) = database.execute(
-                "SELECT artifact_location FROM experiments WHERE experiment_id = 0"
-            ).fetchone()
-            paths = {"old": default.removesuffix("0"), "new": f"{self.artifacts}/"}
-            if paths["old"] == paths["new"]:
-                return
-            for table, columns in _LOCATIONS.items():
-                for column in columns:
-                    database.execute(
-                        f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
-                        f"WHERE substr({column}, 1, length(:old)) = :old",
-                        paths,
-                    )
+
+def _is_untagged_but_ours(store: SqlAlchemyStore) -> bool:
+    """The first format has no tag. Its experiment was made along with the database, and keeps its files beside it."""
+    from mlflow.entities import ViewType
+
+    default, first = store.get_experiment("0"), store.get_experiment("1")
+    beside = first.artifact_location.startswith("file:") and first.artifact_location.endswith("/mlflow/artifacts/1")
+    oldest = store.search_runs(["1"], "", ViewType.ALL, 1, ["start_time ASC"])
+    named = first.name == EXPERIMENT or any(IDENTITY in run.data.tags for run in oldest)
+    return beside and named and first.creation_time - default.creation_time < 10_000
 
 
 def experiment_name() -> str:
     return os.environ.get("MLFLOW_EXPERIMENT_NAME") or EXPERIMENT
+
+
+def import_mlflow() -> None:
+    """For the main thread: two threads that import pandas at once can each get half of it."""
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+    from . import run  # noqa: F401
 
 
 def _uri(database: Path) -> str:

@@ -1,6 +1,7 @@
 """What a stage has recorded and MLflow has not yet taken: letters in the work directory, each a list of events."""
 
 import logging
+import re
 import secrets
 import threading
 import time
@@ -9,11 +10,13 @@ from typing import Any
 from ...storage.artifacts import Artifact, Workdir
 from ...storage.documents import read_document, write_document
 from ...storage.errors import DamageError, StorageError
+from ...storage.folder import Folder
 from ...storage.leases import Lease
+from .places import OUTBOX, records_folder
 
 log = logging.getLogger(__name__)
 
-FOLDER = "mlflow"
+IDENTITY = "mlflow.xyzflow.artifact"  # a run's tag. The UI hides those that begin with `mlflow.`
 RUN, STATUS = "mlflow_run", "mlflow_status"  # in a manifest's info
 
 Event = dict[str, Any]
@@ -28,9 +31,12 @@ def identity(artifact: Artifact) -> str:
 class Outbox:
     def __init__(self, workdir: Workdir, artifact: Artifact) -> None:
         self.workdir, self.artifact = workdir, artifact
-        self._folder = workdir.folder / FOLDER / "outbox" / f"{artifact.stage}-{artifact.key}"
         self._events: list[Event] = []
         self._posting = threading.Lock()
+
+    @property
+    def _folder(self) -> Folder:
+        return records_folder(self.workdir) / OUTBOX / f"{self.artifact.stage}-{self.artifact.key}"
 
     def add(self, kind: str, **content: Any) -> None:
         """In memory until the next `post`."""
@@ -61,6 +67,11 @@ class Outbox:
 
     def remove(self, letter: str) -> None:
         self._folder.remove(letter)
+
+    def discard(self) -> None:
+        for name in self._folder.list():
+            if re.fullmatch(r"\d{20}-[\w-]+\.json", name):
+                self.remove(name)
 
     def lease(self) -> Lease:
         """Held while sending, so that workers who share an artifact make one run and send nothing twice."""

@@ -18,12 +18,12 @@ from PIL import Image
 from ...storage.artifacts import Artifact
 from .embedded import experiment_name
 from .logged_model import log_model
-from .outbox import RUN, STATUS, Event, identity
+from .outbox import IDENTITY, RUN, STATUS, Event, identity
 from .redaction import redacted
 
 log = logging.getLogger(__name__)
 
-IDENTITY, SENDER, ERROR = "mlflow.xyzflow.artifact", "mlflow.xyzflow.sender", "error"  # the UI hides `mlflow.` tags
+SENDER, ERROR = "mlflow.xyzflow.sender", "error"
 PARENT, NOTE, SOURCE = "mlflow.parentRunId", "mlflow.note.content", "mlflow.source.name"
 LONGEST_VALUE = 5000
 _FAILURE = "\n\n**Failed**\n\n"

@@ -22,7 +22,7 @@ from xyzflow.models.schedule import Schedule
 from xyzflow.models.transformer import Size, Transformer
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.job import Job
-from xyzflow.pipeline.tracking import FlowRun, courier, deliver, track
+from xyzflow.pipeline.tracking import FlowRun, courier, deliver, forget, track
 from xyzflow.pipeline.tracking.embedded import Embedded
 from xyzflow.pipeline.tracking.outbox import Outbox
 from xyzflow.pipeline.tracking.redaction import redacted
@@ -158,6 +158,29 @@ def test_a_registered_model_loads_after_the_work_directory_has_moved(job, tmp_pa
     assert np.array_equal(loaded.predict(np.array([1])), model.sample([1]))
     assert not job.workdir.folder.exists()
     assert not [path for path in moved.workdir.folder.path.rglob("*") if path.is_symlink() or path.suffix == ".pkl"]
+
+
+def test_forgetting_frees_the_weights_but_no_registered_model_curve_or_file_of_the_users(job, tmp_path, monkeypatch):
+    small_model(tmp_path / "model")
+    uri, store = Embedded(job.workdir).open(), Embedded(job.workdir).artifacts
+    client, artifacts = MlflowClient(uri), [job.workdir.artifact("distill", {"seed": seed}) for seed in range(3)]
+    for artifact in artifacts:
+        with stage(job, artifact) as tracker:
+            tracker.metrics({"loss": 1}, 1)
+            artifact.finish(tmp_path / "model")
+    old, registered, current = (run_of(client, it).outputs.model_outputs[0].model_id for it in artifacts)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    mlflow.register_model(f"models:/{registered}", "student")
+    (notes := store / "1" / "models" / old / "artifacts" / "notes.txt").write_text("mine")
+    (outbox := Outbox(job.workdir, artifacts[0])).add("metrics", values={"loss": 2}, step=2)
+    outbox.post()
+
+    for artifact in artifacts[:2]:
+        forget(job.workdir, artifact)
+    assert {path.parent.parent.name for path in store.rglob("*.safetensors")} == {registered, current}
+    assert {model.model_id for model in client.search_logged_models(["1"])} == {registered, current}
+    assert list(notes.parent.iterdir()) == [notes]
+    assert steps(client, artifacts[0]) == [1] and not outbox.letters()
 
 
 def test_a_stage_killed_just_after_finishing_is_closed_by_the_next_command(job, tmp_path):

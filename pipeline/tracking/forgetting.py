@@ -1,0 +1,72 @@
+"""Frees what the work directory's own MLflow store holds of an artifact that is being deleted."""
+
+from __future__ import annotations
+
+import logging
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from ...storage.artifacts import Artifact, Workdir
+from ...storage.folder import Folder
+from .embedded import Embedded, import_mlflow
+from .outbox import IDENTITY, Outbox, identity
+from .paging import every
+from .redaction import redacted
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import LoggedModel
+
+log = logging.getLogger(__name__)
+
+_WRAPPING = ("MLmodel", "conda.yaml", "python_env.yaml", "requirements.txt")  # what MLflow adds to a model's files
+
+
+def forget(workdir: Workdir, artifact: Artifact) -> None:
+    """Call it while the manifest is still there. Runs, curves, pictures and registered models stay. Never fails."""
+    try:
+        Outbox(workdir, artifact).discard()
+        _delete_models(Embedded(workdir), artifact)
+    except Exception as error:  # the artifact itself can still be deleted
+        log.warning("MLflow may keep a copy of %s. %s", artifact.folder, redacted(str(error).partition("\n")[0]))
+
+
+def _delete_models(store: Embedded, artifact: Artifact) -> None:
+    manifest = artifact.manifest()
+    if manifest is None or not manifest.files or not store.database.exists():
+        return
+    import_mlflow()
+    from mlflow import MlflowClient
+
+    from .moved import recorded_root
+
+    if not store.is_ours():
+        return
+    uri = store.uri_for_reading()
+    root = recorded_root(uri)
+    for model in _unregistered(MlflowClient(uri, uri), artifact):
+        if not model.artifact_location.startswith(root):
+            continue
+        folder = Folder(store.artifacts) / model.artifact_location.removeprefix(root)
+        for name in (*manifest.files, *_WRAPPING):
+            folder.remove(name)
+        for path in sorted([folder.path.parent, *folder.path.parent.rglob("*")], reverse=True):
+            with suppress(OSError):  # it holds a file of the user's
+                path.rmdir()
+        MlflowClient(store.uri).delete_logged_model(model.model_id)  # last, as it needs room on the disk
+
+
+def _unregistered(client: MlflowClient, artifact: Artifact) -> list[LoggedModel]:
+    """The models that the artifact's runs logged, less those that a version in the registry may point to."""
+    from mlflow.entities import ViewType
+
+    experiments = [it.experiment_id for it in every(client.search_experiments, ViewType.ALL)]
+    runs = every(client.search_runs, experiments, f"tags.`{IDENTITY}` = '{identity(artifact)}'", ViewType.ALL)
+    sources = " ".join(f"{it.source} {it.run_id} {it.model_id}" for it in every(client.search_model_versions))
+    return [
+        model
+        for run in runs
+        for model in every(client.search_logged_models, experiments, f"source_run_id = '{run.info.run_id}'")
+        if model.name == artifact.stage and "digest" in model.tags
+        if model.model_id not in sources and run.info.run_id not in sources
+    ]

@@ -1,0 +1,37 @@
+"""Finds the files of an embedded store that was moved or copied.
+
+MLflow records absolute paths, and has no call that changes them. So the database keeps naming the folder in which it
+was made, and that name is translated on the way to the files.
+"""
+
+from pathlib import Path
+
+import mlflow
+from mlflow.store.artifact.artifact_repository_registry import get_registered_artifact_repositories
+from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
+
+_roots: dict[str, tuple[str, str]] = {}  # by tracking URI: the root that the database names, and the real one
+
+
+def recorded_root(uri: str) -> str:
+    """With its last slash."""
+    return mlflow.MlflowClient(uri).get_experiment("0").artifact_location.removesuffix("0")
+
+
+def follow(uri: str, artifacts: Path) -> None:
+    """From now on, this process finds the files of the store at `uri` in `artifacts`."""
+    _roots[uri] = recorded_root(uri), f"{artifacts.as_uri()}/"
+    get_registered_artifact_repositories()["file"] = _Repository  # type: ignore[assignment]
+
+
+def experiment_location(uri: str, name: str) -> str | None:
+    """For a new experiment of an embedded store, whose files MLflow would put in the current folder."""
+    return _roots[uri][0] + name if uri in _roots else None
+
+
+class _Repository(LocalArtifactRepository):
+    def __init__(self, artifact_uri: str, tracking_uri: str | None = None, registry_uri: str | None = None) -> None:
+        recorded, real = _roots.get(tracking_uri or mlflow.get_tracking_uri(), ("", ""))
+        if artifact_uri.startswith(recorded):
+            artifact_uri = real + artifact_uri.removeprefix(recorded)
+        super().__init__(artifact_uri, tracking_uri, registry_uri)

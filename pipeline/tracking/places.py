@@ -1,0 +1,25 @@
+"""Where a work directory's MLflow records are."""
+
+import os
+from pathlib import Path
+
+from ...storage.artifacts import Workdir
+from ...storage.documents import KEY_LENGTH, content_hash
+from ...storage.folder import Folder
+
+USUAL = "mlflow"
+ASIDE = "mlflow-xyzflow"  # exists only where the usual folder holds a store of the user's
+OUTBOX = "outbox"
+
+
+def state_folder(workdir: Workdir) -> Path:
+    """Where a work directory's databases are. SQLite needs a disk, so those of a URL are on this machine."""
+    if workdir.folder.is_local:
+        return workdir.folder.path
+    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+    return home / "xyzflow" / f"{workdir.folder.name}-{content_hash(str(workdir))[:KEY_LENGTH]}"
+
+
+def records_folder(workdir: Workdir) -> Folder:
+    """The folder in the work directory that holds the outbox, and on a disk the store too."""
+    return workdir.folder / (ASIDE if workdir.folder.is_local and workdir.folder.exists(ASIDE) else USUAL)
