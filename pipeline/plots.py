@@ -1,6 +1,9 @@
 """An evaluation's pictures: each row's samples, all rows side by side, and quality against time."""
 
+import io
 import textwrap
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from matplotlib.axes import Axes
@@ -8,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from torch import Tensor
 
-from .pictures import picture_grid
+from .pictures import optional_picture, picture_grid
 from .report import Results
 
 SAMPLES = "samples.png"
@@ -25,9 +28,18 @@ def save_pictures(results: Results, pictures: dict[str, Tensor], folder: Path) -
     (folder / "grids").mkdir(parents=True, exist_ok=True)
     for name, images in pictures.items():
         picture_grid(images, 10).save(grid_path(folder, name))
-    side_by_side(results, pictures).savefig(folder / SAMPLES)
+    _save(partial(side_by_side, results, pictures), folder / SAMPLES)
     if any("seconds_per_image" in row.metrics for row in results.rows):
-        quality_against_time(results).savefig(folder / PLOT)
+        _save(partial(quality_against_time, results), folder / PLOT)
+
+
+def _save(figure: Callable[[], Figure], path: Path) -> None:
+    """Drawn in memory first, so that a figure that fails leaves no file, and a full disk is not passed over."""
+    buffer = io.BytesIO()
+    with optional_picture("evaluate"):
+        figure().savefig(buffer, format="png")
+    if buffer.tell():
+        path.write_bytes(buffer.getvalue())
 
 
 def side_by_side(results: Results, pictures: dict[str, Tensor]) -> Figure:

@@ -1,19 +1,20 @@
 """Samples, features and classifiers, kept in the work directory under their content for all evaluations to share."""
 
 import logging
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ...storage.artifacts import Artifact, Workdir
 from ...storage.errors import DamageError
 from ...storage.leases import in_turn
+from ...storage.scratch import scratch
 from .classifier import MAX_IMAGES, RECIPE, Classifier
 from .extractor import Extractor, Features
 from .image_sets import ImageSet
@@ -26,12 +27,15 @@ FILE = "tensors.safetensors"
 
 
 class Cache:
-    def __init__(self, workdir: Workdir) -> None:
+    """With an `attempt`, it holds only what was made under that name."""
+
+    def __init__(self, workdir: Workdir, attempt: str | None = None) -> None:
         self.workdir = workdir
+        self.attempt = {"attempt": attempt} if attempt else {}
         self.uses: list[list[str]] = []
 
     def artifact(self, kind: str, settings: dict[str, Any]) -> Artifact:
-        artifact = self.workdir.artifact(STAGE, {"kind": kind, "version": VERSION, **settings})
+        artifact = self.workdir.artifact(STAGE, {"kind": kind, "version": VERSION, **settings, **self.attempt})
         if [STAGE, artifact.key] not in self.uses:
             self.uses.append([STAGE, artifact.key])
         return artifact
@@ -43,10 +47,10 @@ class Cache:
             return Classifier(path.read_bytes(), images)
 
     def features(self, images: ImageSet, extractor: Extractor, device: torch.device) -> Features:
-        def make() -> dict[str, Tensor]:
-            return {name: part for name, part in vars(extractor.features(images, device)).items() if part is not None}
-
-        return Features(**self.tensors("features", {"extractor": extractor.fingerprint, **images.identity()}, make))
+        artifact = self.artifact("features", {"extractor": extractor.fingerprint, **images.identity()})
+        made = _made(artifact, lambda path: save_file(vars(extractor.features(images, device)), path))
+        with made as path, safe_open(path, "pt") as file:  # an older file also holds logits, which can be huge
+            return Features(file.get_tensor("points"), file.get_tensor("labels"))
 
     def tensors(self, kind: str, settings: dict[str, Any], make: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         with _made(self.artifact(kind, settings), lambda path: save_file(make(), path)) as path:
@@ -58,9 +62,9 @@ def _made(artifact: Artifact, make: Callable[[Path], object]) -> Iterator[Path]:
     """The artifact's file. Whoever comes first makes it, and the others wait."""
     with in_turn(artifact.folder, "turn"):
         if not _sound(artifact):
-            with artifact.working(1), tempfile.TemporaryDirectory(prefix="xyzflow-") as folder:
-                make(Path(folder, FILE))
-                artifact.finish(Path(folder))
+            with artifact.working(1), scratch() as folder:
+                make(folder / FILE)
+                artifact.finish(folder)
     with artifact.folder.local() as local:
         yield local / FILE
 

@@ -1,23 +1,62 @@
 """What `evaluate.features` may name, and which extractor suits when it names none."""
 
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
+from ...models.errors import ModelError
 from ..errors import PipelineError
-from .image_sets import Shape
-from .pretrained import DINOV2, Dinov2, Inception
+from .classifier import Classifier
+from .image_sets import ImageSet, Shape
+from .pretrained import DINOV2, DINOV2_SMALL, Dinov2, Inception
 from .reference import Reference
 
+TINY = 16
+"""Grey images below this side are toys, such as the digits, and are not worth a download."""
 SMALL = 64
-"""Up to this side, the classifier sees enough of an image."""
+"""Above this side, the custom is FID."""
+MIN_CLASSES = 10
+MIN_IMAGES_PER_CLASS = 100
+GLANCE = 256
+"""Images that are looked at to tell colour from grey."""
+BY_WIDTH = {Classifier.width: "classifier", 384: DINOV2_SMALL, 1024: DINOV2, Inception.width: "inception"}
 
 
-def pretrained_extractor(features: str, shape: Shape, reference: Reference | None) -> Inception | Dinov2 | None:
+class Examples(NamedTuple):
+    """What a classifier would learn from."""
+
+    images: int
+    classes: int
+    grey: bool
+
+
+@cache
+def examples_in(images: ImageSet) -> Examples:
+    """Grey images are often stored as RGB, so their pixels decide. JPEG can part the channels a little."""
+    glance = (batch for batch, _ in images.first(GLANCE).batches())
+    grey = images.shape[0] == 1 or all((batch.amax(1) - batch.amin(1)).max() <= 4 for batch in glance)
+    return Examples(images.count, len(images.classes), grey)
+
+
+def pretrained_extractor(
+    features: str, shape: Shape, reference: Reference | None, examples: Callable[[], Examples | None]
+) -> Inception | Dinov2 | None:
     """None stands for the classifier, which has yet to be trained. What cannot work is refused."""
     statistics = reference.statistics if reference else None
-    if features == "auto":
-        adm = statistics is not None and statistics.extractor is None
-        features = "inception" if adm or shape[1] > SMALL else "classifier"
-    extractor = _named(features)
+    if features.lower() != "auto":
+        extractor = _named(features)
+    else:
+        name = _automatic(shape, reference, examples)
+        try:
+            extractor = _named(name)
+        except ModelError as error:
+            raise PipelineError(
+                f"These images are scored in the pretrained features {name}, which could not be fetched. {error}\n"
+                f"Run `hf download {name} --local-dir DIR` where the hub can be "
+                "reached, and give a copy of DIR as evaluate.features, or as --features to `score`. "
+                "The features `classifier` need no download, but may rank flat colours as well as real images."
+            ) from None
     if extractor is not None and shape[0] not in (1, 3):
         raise PipelineError(
             f"{extractor.name} takes grey or RGB images, and these have {shape[0]} channels. "
@@ -27,6 +66,26 @@ def pretrained_extractor(features: str, shape: Shape, reference: Reference | Non
     if reference and not (extractor is None and statistics and statistics.extractor):
         reference.usable_statistics(extractor)
     return extractor
+
+
+def _automatic(shape: Shape, reference: Reference | None, examples: Callable[[], Examples | None]) -> str:
+    if reference and (statistics := reference.statistics):
+        if statistics.extractor is None:
+            return "inception"  # ADM's
+        if len(statistics.mean) in BY_WIDTH:
+            return BY_WIDTH[len(statistics.mean)]
+    channels, side, _ = shape
+    if channels not in (1, 3):
+        return "classifier"  # no pretrained network reads latents
+    if side > SMALL:
+        return "inception"
+    # A classifier learns only what tells its classes apart. In photos, and with little to learn from, colour does.
+    found = examples()
+    if found and found.grey:
+        plenty = found.classes >= MIN_CLASSES and found.images >= MIN_IMAGES_PER_CLASS * found.classes
+        if plenty or side < TINY:
+            return "classifier"
+    return DINOV2_SMALL
 
 
 def _named(features: str) -> Inception | Dinov2 | None:

@@ -12,7 +12,7 @@ from torch.nn.functional import adaptive_avg_pool2d, cross_entropy
 from ...models.pixels import from_uint8
 from ...storage.order import batch_indices
 from ..progress import progress
-from .extractor import Extractor
+from .extractor import Extractor, Head
 from .image_sets import ImageSet
 
 RECIPE = 1
@@ -29,13 +29,14 @@ TURNS = 4
 class Classifier(Extractor):
     """Where the images have no classes, it learns to tell which way up they are."""
 
+    width = WIDTH
     batch_size = 512
 
     def __init__(self, weights: bytes, images: ImageSet) -> None:
         self.weights, self.fingerprint = weights, hashlib.sha256(weights).hexdigest()
         self.classes = images.classes if len(images.classes) > 1 else None
         self.name = f"{'classifier' if self.classes else 'rotation classifier'} {self.fingerprint[:8]}"
-        self.network = _network(images)
+        self.network = _network(images).eval()
         self.network.load_state_dict(load(weights))
 
     @classmethod
@@ -60,10 +61,17 @@ class Classifier(Extractor):
                 bar.advance(loss=loss.item())
         return cls(save(network.state_dict()), images)
 
-    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        network = self.network.to(images.device)
-        points = network[:-1](from_uint8(_shrunk(images)))
-        return points, network[-1](points) if self.classes else None
+    def __call__(self, images: Tensor) -> Tensor:
+        return self.network.to(images.device)[:-1](from_uint8(_shrunk(images)))
+
+    def head(self) -> Head | None:
+        last = self.network[-1].state_dict()
+        return Head(last["weight"].cpu(), last["bias"].cpu()) if self.classes else None
+
+
+def classifier_bytes(classes: int) -> int:
+    """Of its weights, at most."""
+    return 4 * (200_000 + (WIDTH + 1) * classes)
 
 
 def _network(images: ImageSet) -> nn.Sequential:

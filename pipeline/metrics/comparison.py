@@ -117,7 +117,8 @@ class Comparison:
 
     def _row(self, name: str, images: ImageSet, features: Features, target: Target, steps: int | None = None) -> Row:
         self.pictures[name] = _showcase(images)
-        return Row(name, len(features), steps, scores(features, target, images.classes == self.extractor.classes))
+        labelled = images.classes == self.extractor.classes
+        return Row(name, len(features), steps, scores(features, target, self.extractor.head(), labelled))
 
 
 def _showcase(images: ImageSet) -> Tensor:

@@ -7,6 +7,7 @@ import re
 import statistics
 import time
 import zipfile
+import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -161,10 +162,11 @@ def _gaps(folder: Folder, count: int) -> list[range]:
     for piece in _pieces(folder):
         if piece.start >= count:
             break
+        content = folder.read(_file(piece))  # outside the `try`: a read that fails says nothing of the piece
         try:
-            with np.load(io.BytesIO(folder.read(_file(piece)))) as arrays:
+            with np.load(io.BytesIO(content)) as arrays:
                 arrays["arr_0"]  # reading it tests its checksum
-        except (zipfile.BadZipFile, ValueError, EOFError, KeyError, RuntimeError, OSError):
+        except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, KeyError, RuntimeError, OSError):
             log.warning("%s is damaged, and is drawn again.", folder / _file(piece))
             folder.remove(_file(piece))
             continue

@@ -1,54 +1,74 @@
 """What a feature extractor is, and what it gives."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from ..errors import PipelineError
 from ..progress import progress
 from .image_sets import ImageSet
+
+BLOCK_LOGITS = 2**21
+"""Logits held at once. All of them, for 50,000 images of 20,000 classes, would take 4 GB."""
 
 
 @dataclass(frozen=True)
 class Features:
     points: Tensor  # (N, D)
     labels: Tensor  # (N,), as the images came
-    logits: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.points)
 
     def __getitem__(self, rows: Tensor) -> "Features":
-        return Features(self.points[rows], self.labels[rows], None if self.logits is None else self.logits[rows])
+        return Features(self.points[rows], self.labels[rows])
+
+
+@dataclass(frozen=True)
+class Head:
+    """An extractor's last layer, on the CPU. Logits follow from points, so they are never kept."""
+
+    weight: Tensor  # (classes, D)
+    bias: Tensor | None = None
+
+    def logits(self, points: Tensor) -> Iterator[Tensor]:
+        """(n, classes), for consecutive blocks of the points."""
+        for block in points.split(max(1, BLOCK_LOGITS // len(self.weight))):
+            yield linear(block, self.weight, self.bias)
 
 
 class Extractor(ABC):
     name: str
     """Shown with every figure."""
     fingerprint: str
-    """Of its weights."""
+    """Of its weights, and of how they are run."""
+    width: int
     distance = "FD"
     classes: tuple[str, ...] | None = None
     """What its logits stand for, where they can be matched with labels."""
     batch_size = 64
 
     @abstractmethod
-    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Points and logits of uint8 (n, C, H, W), in float32, on the images' device."""
+    def __call__(self, images: Tensor) -> Tensor:
+        """The (n, width) points of uint8 (n, C, H, W), in float32, on the images' device."""
+
+    def head(self) -> Head | None:
+        """None where it has no classes."""
+        return None
 
     @torch.no_grad()
     def features(self, images: ImageSet, device: torch.device) -> Features:
-        points, logits, labels = [], [], []
-        with progress(f"features, {images.name}", images.count, shown=images.count > 1000) as bar:
+        points, labels = [], []
+        with progress(f"features, {images.name}", images.count, shown=images.count > 2 * self.batch_size) as bar:
             for batch, batch_labels in images.batches():
                 labels.append(batch_labels)
                 for part in batch.split(self.batch_size):
-                    part_points, part_logits = self(part.to(device))
-                    if not part_points.isfinite().all():
+                    points.append(self(part.to(device)).cpu())
+                    if not points[-1].isfinite().all():
                         raise PipelineError(f"{self.name} gives features that are not finite. Check its weights.")
-                    points.append(part_points.cpu())
-                    logits += [] if part_logits is None else [part_logits.cpu()]
                     bar.advance(len(part))
-        return Features(torch.cat(points), torch.cat(labels), torch.cat(logits) if logits else None)
+        return Features(torch.cat(points), torch.cat(labels))

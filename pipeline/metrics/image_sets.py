@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
@@ -33,7 +33,7 @@ class ImageSet:
     shape: Shape
     count: int
     classes: tuple[str, ...]  # what the labels number
-    read: Callable[[], Batches]
+    read: Callable[[], Batches] = field(compare=False)
 
     def first(self, count: int) -> "ImageSet":
         return replace(self, count=min(count, self.count))
@@ -68,22 +68,22 @@ def training_images(prepared: Artifact) -> ImageSet:
 
 
 def open_images(name: str, source: str, shape: Shape, pad: bool = False) -> ImageSet:
-    """An `.npz`, which must have this size already, or any data source, which is fitted to it as real data is."""
-    if is_npz(source):
-        return _npz_images(name, Path(source).expanduser(), shape)
+    """An array file, which must have this size already, or any data source, which is fitted to it as real data is."""
+    if adm.is_array_file(source):
+        return _array_images(name, Path(source).expanduser(), shape)
     if not source.strip():
         raise PipelineError("The path of a set of images is empty. Give a folder, an .npz or a data source.")
-    opened = open_source(Data(source=source, pad=pad))
+    return source_images(name, Data(source=source, pad=pad), shape)
+
+
+def source_images(name: str, data: Data, shape: Shape) -> ImageSet:
+    opened = open_source(data)
 
     def read() -> Batches:
         for images, labels in read_images(opened, shape):
             yield torch.as_tensor(images), torch.as_tensor(labels, dtype=torch.long)
 
-    return ImageSet(name, opened.fingerprint + "+padded" * pad, shape, len(opened), opened.classes, read)
-
-
-def is_npz(source: str) -> bool:
-    return source.lower().endswith(".npz")
+    return ImageSet(name, opened.fingerprint + "+padded" * data.pad, shape, len(opened), opened.classes, read)
 
 
 def file_digest(path: Path) -> str:
@@ -100,7 +100,7 @@ def _digest(path: Path, _: tuple[int, ...]) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _npz_images(name: str, path: Path, shape: Shape) -> ImageSet:
+def _array_images(name: str, path: Path, shape: Shape) -> ImageSet:
     count, (channels, height, width) = adm.image_layout(path)
     if (height, width) != shape[1:]:
         raise PipelineError(

@@ -1,7 +1,7 @@
 """Extractors with published weights: Inception, for FID, and DINOv2."""
 
+import io
 import logging
-import tempfile
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,7 +16,7 @@ from ...models.pretrained import load_pretrained, normalised, pretrained_weights
 from ...models.repository import LocalRepository, open_repository
 from ...models.torch_files import read_state
 from ..errors import PipelineError
-from .extractor import Extractor
+from .extractor import Extractor, Head
 from .image_sets import file_digest
 
 log = logging.getLogger(__name__)
@@ -25,25 +25,28 @@ INCEPTION_URL = (
     "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth"
 )
 DINOV2 = "facebook/dinov2-large"
+DINOV2_SMALL = "facebook/dinov2-small"
 DINOV2_SIDE = 224
+EVAL_MODE = "+eval"
+"""Ends Inception's fingerprint. What is stored without it may come from batch normalisation in training mode."""
 
 
 class Inception(Extractor):
     """torch-fidelity's port of the TensorFlow graph that ADM's evaluator runs, with that graph's resizing."""
 
     distance = "FID"
-    WIDTH = 2048
+    width = 2048
 
     def __init__(self, weights: Path | None) -> None:
         if find_spec("torch_fidelity") is None:
             raise PipelineError(
                 "Inception features need: pip install torch-fidelity torchvision. "
-                "The features `classifier` need no installation."
+                f"The features {DINOV2_SMALL} need no installation."
             )
         self.path = weights or _downloaded_inception()
         if not self.path.is_file():
             raise PipelineError(f"{self.path} does not exist. Inception's weights are at {INCEPTION_URL}")
-        self.fingerprint = file_digest(self.path)
+        self.fingerprint = file_digest(self.path) + EVAL_MODE
         self.name = f"Inception-v3 {self.fingerprint[:8]}"
 
     @cached_property
@@ -53,17 +56,23 @@ class Inception(Extractor):
         except (ImportError, RuntimeError) as error:
             raise PipelineError(f"torch-fidelity does not load: {error}. Does torchvision match torch?") from None
         # torch-fidelity would run any pickle that it is given, so it gets only tensors that were read safely.
-        with tempfile.NamedTemporaryFile(suffix=".pth") as copy:
-            torch.save(read_state(self.path, nests=[]), copy.name)
-            try:
-                return FeatureExtractorInceptionV3("inception", ["2048", "logits_unbiased"], copy.name)
-            except RuntimeError:
-                raise PipelineError(f"{self.path} holds another network. Inception is at {INCEPTION_URL}") from None
+        copy = io.BytesIO()
+        torch.save(read_state(self.path, nests=[]), copy)
+        copy.seek(0)
+        try:
+            network = FeatureExtractorInceptionV3("inception", ["2048"], copy)
+        except RuntimeError:
+            raise PipelineError(f"{self.path} holds another network. Inception is at {INCEPTION_URL}") from None
+        return network.eval()  # torch-fidelity 0.3 leaves it in training mode
 
-    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, images: Tensor) -> Tensor:
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            points, logits = self.network.to(images.device)(images.expand(-1, 3, -1, -1))
-        return points, logits
+            (points,) = self.network.to(images.device)(images.expand(-1, 3, -1, -1))
+        return points
+
+    def head(self) -> Head:
+        """Without the bias, as in the original Inception score."""
+        return Head(self.network.fc.weight.cpu())
 
 
 class Dinov2(Extractor):
@@ -74,6 +83,7 @@ class Dinov2(Extractor):
     def __init__(self, source: str) -> None:
         weights = pretrained_weights(source, "DINOv2", DINOV2)
         self.folder, self.fingerprint = weights.parent, file_digest(weights)
+        self.width = LocalRepository(str(self.folder)).json("config.json").get("hidden_size", 768)  # as transformers
         local = isinstance(open_repository(source), LocalRepository)
         self.name = f"DINOv2 {self.folder.resolve().name if local else source}"
 
@@ -81,12 +91,12 @@ class Dinov2(Extractor):
     def network(self) -> Any:
         return load_pretrained(self.folder)
 
-    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, images: Tensor) -> Tensor:
         pictures = map(Image.fromarray, images.cpu().expand(-1, 3, -1, -1).permute(0, 2, 3, 1).contiguous().numpy())
         resized = np.array([picture.resize((DINOV2_SIDE,) * 2, Image.Resampling.BICUBIC) for picture in pictures])
         x = normalised(torch.from_numpy(resized).to(images.device).permute(0, 3, 1, 2) / 255)
         # A copy, since the class token is a view that would keep every token alive.
-        return self.network.to(images.device)(x).pooler_output.clone(), None
+        return self.network.to(images.device)(x).pooler_output.clone()
 
 
 def _downloaded_inception() -> Path:

@@ -8,8 +8,8 @@ from typing import Self
 from ..errors import PipelineError
 from . import adm
 from .extractor import Extractor
-from .image_sets import ImageSet, Shape, file_digest, is_npz, open_images
-from .pretrained import Inception
+from .image_sets import ImageSet, Shape, file_digest, open_images
+from .pretrained import EVAL_MODE, Inception
 from .scores import MIN_IMAGES
 
 
@@ -30,7 +30,7 @@ class Reference:
     @classmethod
     def open(cls, source: str, shape: Shape, pad: bool = False) -> Self:
         name, path = Path(source).name or source, Path(source).expanduser()
-        statistics = adm.read_statistics(path) if is_npz(source) else None
+        statistics = adm.read_statistics(path) if adm.is_array_file(source) else None
         if statistics is None:
             return cls.of(open_images(name, source, shape, pad))
         images = cls.of(open_images(name, source, shape)).images if adm.has_images(path) else None
@@ -49,13 +49,18 @@ class Reference:
         statistics = self.statistics
         if statistics is None:
             return None
-        adms = statistics.extractor is None and len(statistics.mean) == Inception.WIDTH
+        adms = statistics.extractor is None and len(statistics.mean) == Inception.width
         if extractor is not None and (
             statistics.extractor == extractor.fingerprint or (adms and isinstance(extractor, Inception))
         ):
             return statistics
         if self.images is not None:
             return None
+        if extractor is not None and f"{statistics.extractor}{EVAL_MODE}" == extractor.fingerprint:
+            raise PipelineError(
+                f"{self.name} was written by an older XYZFlow, which ran Inception in training mode under "
+                "torch-fidelity 0.3. Give its images as the reference: that writes a new statistics.npz."
+            )
         owner = "Inception" if adms else f"another extractor ({len(statistics.mean)} features)"
         raise PipelineError(
             f"{self.name} holds statistics from {owner}, not from {extractor.name if extractor else 'the classifier'}. "

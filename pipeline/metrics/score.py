@@ -1,7 +1,6 @@
 """Scores any samples against any reference, with no config and no model."""
 
 import re
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from ...models.hardware import best_device
 from ...storage.artifacts import Workdir
 from ...storage.folder import Folder
+from ...storage.scratch import scratch
 from ..config.evaluate import FLOOR, NAME_LENGTH
 from ..errors import PipelineError
 from ..plots import save_pictures
@@ -17,9 +17,9 @@ from ..sources.decoding import Unreadable
 from ..sources.finding import find_collection
 from . import adm
 from .cache import Cache
-from .choice import pretrained_extractor
+from .choice import examples_in, pretrained_extractor
 from .comparison import Comparison
-from .image_sets import is_npz, open_images
+from .image_sets import open_images
 from .reference import Reference, require_enough
 
 GLANCE = 32
@@ -36,7 +36,7 @@ def score(
     out: str | None = None,
     workdir: str | None = None,
 ) -> Results:
-    """Each of `samples`, and `reference`, is an `.npz` or a data source, such as a folder of images.
+    """Each of `samples`, and `reference`, is an `.npz`, an `.npy` or a data source, such as a folder of images.
 
     Images are compared at the size of the first samples, or at `size`. `pad` is as `data.pad`.
     `out` receives the results and pictures, and `workdir` keeps features for the next call.
@@ -51,19 +51,19 @@ def score(
     for source, images in zip(samples, sets, strict=True):
         require_enough(source, images.count)
     target = Reference.open(reference, shape, pad)
-    pretrained = pretrained_extractor(features, shape, target)
+    pretrained = pretrained_extractor(features, shape, target, lambda: target.images and examples_in(target.images))
     if pretrained is None and target.images is None:
         raise PipelineError(f"The classifier learns from the reference's images, and {reference} has none.")
 
-    with tempfile.TemporaryDirectory(prefix="xyzflow-") as scratch:
-        cache = Cache(Workdir(workdir or Path(scratch, "cache")))
+    with scratch() as temporary:
+        cache = Cache(Workdir(workdir or temporary / "cache"))
         extractor = pretrained or cache.classifier(target.images)  # type: ignore[arg-type]
         comparison = Comparison(target, None, sets[0].count, extractor, cache, best_device())
         for images in sets:
             comparison.add(images)
         results = comparison.results()
         if out is not None:
-            draft = Path(scratch, "out")
+            draft = temporary / "out"
             results.save(draft)
             save_pictures(results, comparison.pictures, draft)
             comparison.save_statistics(draft / "statistics.npz", shape[1])
@@ -73,7 +73,7 @@ def score(
 
 def _side(source: str) -> int:
     sizes: set[tuple[int, ...]] = set()
-    if is_npz(source):
+    if adm.is_array_file(source):
         sizes.add(adm.image_layout(Path(source).expanduser())[1][1:])
     else:
         try:
@@ -96,7 +96,7 @@ def _names(sources: Sequence[str]) -> list[str]:
     """Names that are safe in files and spreadsheets, and that differ."""
     names: list[str] = []
     for source in sources:
-        stem = Path(source).stem if is_npz(source) else Path(source).resolve().name
+        stem = Path(source).stem if adm.is_array_file(source) else Path(source).resolve().name
         base = name = re.sub(r"[^\w ()+-]", "_", stem).lstrip(" ()+-")[:NAME_LENGTH] or "samples"
         number = 1
         while name.casefold() in map(str.casefold, [FLOOR, *names]):

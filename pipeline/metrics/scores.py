@@ -5,8 +5,9 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.special import entr
 
-from .extractor import Features
+from .extractor import Features, Head
 from .frechet import frechet_distance, moments
 from .neighbours import Manifold, precision_recall
 
@@ -32,14 +33,15 @@ class Target:
         return cls(*(statistics or moments(points)), points, Manifold.of(some.to(device)))
 
 
-def scores(features: Features, target: Target, labelled: bool) -> dict[str, float]:
-    """Only the figures that can be had. `labelled` says that the labels number the extractor's classes."""
+def scores(features: Features, target: Target, head: Head | None = None, labelled: bool = False) -> dict[str, float]:
+    """Only the figures that can be had. `labelled` says that the labels number the head's classes."""
     points = features.points
     figures = {"frechet_distance": frechet_distance(*moments(points), target.mean, target.cov)}
-    if features.logits is not None:
-        figures["inception_score"] = inception_score(features.logits)
+    if head is not None:
+        figures["inception_score"] = inception_score(points, head)
         if labelled:
-            figures["class_accuracy"] = float((features.logits.argmax(1) == features.labels).double().mean())
+            seen = torch.cat([logits.argmax(1) for logits in head.logits(points)])
+            figures["class_accuracy"] = float((seen == features.labels).double().mean())
     if target.points is not None and target.manifold is not None:
         device = target.manifold.points.device
         figures["kid"] = kernel_distance(points, target.points, device)
@@ -52,12 +54,17 @@ def shuffled(count: int) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(0))
 
 
-def inception_score(logits: Tensor) -> float:
+def inception_score(points: Tensor, head: Head) -> float:
     """exp E[KL(p(y|x) ‖ p(y))], averaged over even, shuffled chunks of about 5,000."""
     values = []
-    for rows in shuffled(len(logits)).tensor_split(max(1, round(len(logits) / SCORE_CHUNK))):
-        p = logits[rows].double().softmax(1)
-        values.append((torch.xlogy(p, p) - torch.xlogy(p, p.mean(0))).sum(1).mean().exp())
+    for rows in shuffled(len(points)).tensor_split(max(1, round(len(points) / SCORE_CHUNK))):
+        # The mean KL is the entropy of p(y), less the mean entropy of p(y|x). Both add up over blocks.
+        marginal, entropy = torch.zeros(len(head.weight), dtype=torch.float64), 0.0
+        for logits in head.logits(points[rows]):
+            p = logits.double().softmax(1)
+            marginal += p.sum(0) / len(rows)
+            entropy += float(entr(p).sum()) / len(rows)
+        values.append((entr(marginal).sum() - entropy).exp())
     return float(torch.stack(values).mean())
 
 

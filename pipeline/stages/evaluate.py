@@ -2,7 +2,6 @@
 
 import math
 import shutil
-import tempfile
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,25 +10,28 @@ from pathlib import Path
 from typing import Any
 
 from ...storage.artifacts import Artifact
+from ...storage.disk import explained
+from ...storage.scratch import scratch
 from ..config.evaluate import FLOOR, ModelName
 from ..errors import PipelineError
 from ..geometry import has_critic, outside_teacher, space, teacher_guidance
 from ..metrics import adm
 from ..metrics.cache import Cache
-from ..metrics.choice import pretrained_extractor
-from ..metrics.classifier import RECIPE
-from ..metrics.comparison import Comparison
+from ..metrics.choice import Examples, examples_in, pretrained_extractor
+from ..metrics.classifier import RECIPE, Classifier, classifier_bytes
+from ..metrics.comparison import TRAINING_REFERENCE, Comparison
 from ..metrics.contenders import SOURCES, identity, load_sampler
 from ..metrics.drawing import Drawing, drawn
-from ..metrics.image_sets import ImageSet, open_images, training_images
+from ..metrics.image_sets import ImageSet, open_images, source_images, training_images
 from ..metrics.pretrained import Dinov2, Inception
 from ..metrics.reference import Reference, require_enough
 from ..report import COLUMNS, RESULTS, Results
+from ..sources import open_source
 from ..stage import Inputs, Stage, Work, content, dotted
 
 REFERENCE_NOISE = 2**32
 """Where the teacher's samples are the reference, their noise starts here, beyond any row's."""
-FEATURE_BYTES = 4 * (2048 + 1008)  # of an image, in the widest extractor
+PICTURE_BYTES = 2**20  # of a row's grid and its part of the figures, about
 
 
 class Evaluate(Stage):
@@ -76,12 +78,24 @@ class Evaluate(Stage):
 
     def disk(self) -> int:
         """With the cache that it fills."""
-        settings, (channels, *sides) = self.config.evaluate, space(self.config).image_shape
-        pixels = math.prod(sides) * (channels + max(channels, 3) * settings.save_samples)
-        return (self.total() + settings.samples * self._against_teacher()) * (pixels + FEATURE_BYTES)
+        config, settings, (channels, *sides) = self.config, self.config.evaluate, space(self.config).image_shape
+        reference, pretrained, others = self._reference(), self._pretrained(), self._others()
+        drawn = self.total() + settings.samples * self._against_teacher()
+        scored = drawn + sum(images.count for images in others)
+        scored += reference.images.count if reference and reference.images else 0
+        if config.data.source and "prepare" in self.needs():
+            scored += min(len(open_source(config.data)), settings.samples + (0 if reference else TRAINING_REFERENCE))
+        width = (pretrained or Classifier).width
+        cached = drawn * channels * math.prod(sides) + scored * (4 * width + 8)
+        if pretrained is None and (examples := self._examples()):
+            cached += classifier_bytes(examples.classes)
+        saved = self.total() * max(channels, 3) * math.prod(sides) * settings.save_samples
+        published = saved + 8 * width**2 + PICTURE_BYTES * (len(self._models()) + len(others) + 1)
+        return cached + 2 * published  # they are copied from a draft
 
     def run(self, work: Work) -> None:
-        ranks, cache, samples = work.ranks, Cache(self.job.workdir), self.config.evaluate.samples
+        ranks, samples = work.ranks, self.config.evaluate.samples
+        cache = Cache(self.job.workdir, work.artifact.key if "attempt" in work.artifact.settings else None)
         training = training_images(work.inputs["prepare"]) if "prepare" in work.inputs else None
         reference = self._reference()
         if self._against_teacher():
@@ -124,7 +138,18 @@ class Evaluate(Stage):
         return None if source is None else Reference.open(source, space(self.config).image_shape, self.config.data.pad)
 
     def _pretrained(self) -> Inception | Dinov2 | None:
-        return pretrained_extractor(self.config.evaluate.features, space(self.config).image_shape, self._reference())
+        shape = space(self.config).image_shape
+        return pretrained_extractor(self.config.evaluate.features, shape, self._reference(), self._examples)
+
+    def _examples(self) -> Examples | None:
+        """Of the real data, or else the reference's images, or else the teacher's samples."""
+        config, shape = self.config, space(self.config).image_shape
+        if config.data.source is not None:
+            return examples_in(source_images("training images", config.data, shape))
+        if reference := self._reference():
+            return reference.images and examples_in(reference.images)
+        teacher = outside_teacher(config)
+        return teacher and Examples(config.evaluate.samples, len(teacher.classes), shape[0] == 1)
 
     def _others(self) -> list[ImageSet]:
         shape, pad = space(self.config).image_shape, self.config.data.pad
@@ -169,19 +194,20 @@ class Evaluate(Stage):
         from ..plots import PLOT, SAMPLES, grid_path, save_pictures
 
         with _draft(work.artifact) as folder:
-            results.save(folder)
-            save_pictures(results, comparison.pictures, folder)
-            comparison.save_statistics(folder / "statistics.npz", sets[0].shape[1])
-            for images in sets if self.config.evaluate.save_samples else []:
-                batches = (batch for batch, _ in images.batches())
-                adm.write_images(folder / f"{images.name}.npz", batches, images.count, images.shape)
+            with explained("write", folder):
+                results.save(folder)
+                save_pictures(results, comparison.pictures, folder)
+                comparison.save_statistics(folder / "statistics.npz", sets[0].shape[1])
+                for images in sets if self.config.evaluate.save_samples else []:
+                    batches = (batch for batch, _ in images.batches())
+                    adm.write_images(folder / f"{images.name}.npz", batches, images.count, images.shape)
             shared = {"extractor": results.extractor, "distance": results.distance, "reference": results.reference}
             for row in results.all_rows:
                 parameters = {"model": row.name, "samples": row.samples, "steps": row.steps, **shared}
                 work.tracker.child(row.name, parameters, row.metrics, [grid_path(folder, row.name)])
-            for name in SAMPLES, PLOT:
-                with Image.open(folder / name) as picture:
-                    work.tracker.image(Path(name).stem, picture.convert("RGB"))
+            for path in filter(Path.exists, (folder / SAMPLES, folder / PLOT)):
+                with Image.open(path) as picture:
+                    work.tracker.image(path.stem, picture.convert("RGB"))
             for name in RESULTS, "results.csv":
                 work.tracker.file(folder / name)
             work.artifact.finish(folder, uses=comparison.cache.uses)
@@ -190,7 +216,11 @@ class Evaluate(Stage):
 @contextmanager
 def _draft(artifact: Artifact) -> Iterator[Path]:
     """Beside the artifact where possible: saved samples can be larger than the system's temporary disk."""
-    folder = artifact.folder.path / "draft" if artifact.folder.is_local else Path(tempfile.mkdtemp(prefix="xyzflow-"))
+    if not artifact.folder.is_local:
+        with scratch() as folder:
+            yield folder
+        return
+    folder = artifact.folder.path / "draft"
     shutil.rmtree(folder, ignore_errors=True)
     try:
         yield folder

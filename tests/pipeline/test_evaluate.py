@@ -1,3 +1,4 @@
+import errno
 import os
 import shutil
 import subprocess
@@ -9,18 +10,23 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from xyzflow.models import pretrained
+from xyzflow.models.errors import ModelError
 from xyzflow.models.noise import balanced_labels, starting_noise
 from xyzflow.models.schedule import Schedule
-from xyzflow.pipeline import runner
+from xyzflow.pipeline import plots, runner
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.job import Job
-from xyzflow.pipeline.metrics import drawing
+from xyzflow.pipeline.metrics import adm, drawing
 from xyzflow.pipeline.metrics.extractor import Extractor
 from xyzflow.pipeline.metrics.image_sets import training_images
 from xyzflow.pipeline.report import METRICS, Results
+from xyzflow.pipeline.stages.evaluate import Evaluate
 from xyzflow.pipeline.teachers import load_model
 from xyzflow.pipeline.tracking import Tracker
 from xyzflow.storage.artifacts import Workdir
+from xyzflow.storage.errors import StorageError
+from xyzflow.storage.folder import Folder
 
 QUICK = [
     "generate.steps=7",
@@ -196,6 +202,99 @@ def test_an_interrupted_evaluation_draws_only_what_is_missing_or_damaged(whole, 
     assert [indices for _, indices in resumed.drawn] == [range(8, 16), range(24, 32), range(32, 40)]
     assert np.abs(resumed.samples("teacher").astype(int) - whole.samples("teacher")).max() <= 1
     assert resumed.results.floor == whole.results.floor
+
+
+def test_a_piece_that_cannot_be_read_is_not_taken_for_damaged(workdir, monkeypatch):
+    pieces, read = list(workdir.glob("features/*/*.npz")), Folder.read
+
+    def failing(folder, name):
+        if name.endswith(".npz"):
+            raise ConnectionResetError
+        return read(folder, name)
+
+    monkeypatch.setattr(Folder, "read", failing)
+    monkeypatch.setattr(drawing.Drawing, "_fill", None)
+    with pytest.raises(ConnectionResetError):
+        Evaluation(workdir, "evaluate.models=teacher")
+    assert [piece.exists() for piece in pieces] == [True] * 4
+
+
+def test_another_attempt_draws_and_scores_anew(whole, workdir, monkeypatch):
+    settings = Evaluate.settings
+    monkeypatch.setattr(Evaluate, "settings", lambda *arguments: settings(*arguments) | {"attempt": {"number": 2}})
+    again = Evaluation(workdir, "evaluate.models=teacher")
+    assert [indices for _, indices in again.drawn] == [range(16), range(16, 32), range(32, 40)]
+    old, new = ({key for _, key in it.artifact.manifest().info["uses"]} for it in (whole, again))
+    assert len(new) == 4 and not old & new  # the samples, their features, the reference's, and the classifier
+    assert untimed(again.metrics["teacher"]) == pytest.approx(untimed(whole.metrics["teacher"]))
+
+
+def test_a_figure_that_fails_does_not_cost_the_results(whole, workdir, monkeypatch):
+    monkeypatch.setattr(plots, "side_by_side", lambda *_: 1 / 0)
+    again = Evaluation(workdir, "evaluate.models=teacher")
+    assert again.results.rows == whole.results.rows[:1]
+    assert not (again.folder / "samples.png").exists()
+
+
+def test_a_disk_that_fills_under_the_results_is_named(workdir, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(plots, "save_pictures", lambda *_: None)
+    monkeypatch.setattr(adm, "write_statistics", full)
+    with pytest.raises(StorageError, match=f"{workdir}.*full"):
+        Evaluation(workdir, "evaluate.models=teacher")
+
+
+def test_the_disk_estimate_covers_what_is_written_and_counts_the_reference(whole, tmp_path):
+    written = whole.artifact.folder.size() + (whole.job.workdir.folder / "features").size()
+    assert written < Evaluate(whole.job).disk() < written + 11e6
+
+    def disk(count):
+        np.savez(tmp_path / f"{count}.npz", np.zeros((count, 8, 8), np.uint8))
+        return Evaluate(Job.open("smoke", str(tmp_path), [f"evaluate.reference={tmp_path}/{count}.npz"])).disk()
+
+    assert disk(10_100) - disk(100) == 10_000 * (128 * 4 + 8)
+
+
+@pytest.fixture
+def no_hub(monkeypatch):
+    def offline(source):
+        raise ModelError(f"The hub did not give {source}.")
+
+    monkeypatch.setattr(pretrained, "open_repository", offline)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        [],
+        ["data.labelled=false"],
+        ["data.limit=null", "data.size=32"],
+        ["data.limit=null", "data.size=32", "data.channels=3"],
+    ],
+)
+def test_auto_needs_no_download_for_tiny_or_plentiful_grey_images(tmp_path, no_hub, settings):
+    stage = Evaluate(Job.open("smoke", str(tmp_path), [*settings, "evaluate.models=teacher"]))
+    stage.check()
+    assert stage._pretrained() is None
+
+
+@pytest.mark.parametrize("case", ["colour", "few images", "few classes", "no real data"])
+def test_auto_asks_for_pretrained_features_before_any_stage_runs(tmp_path, no_hub, plugin, case):
+    for number in range(20):
+        (tmp_path / "photos" / str(number % 10)).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (8, 8), (200, number, 0)).save(tmp_path / "photos" / str(number % 10) / f"{number}.png")
+    (tmp_path / "levels.py").write_text(PLUGIN.replace("(1, 8, 8)", "(3, 8, 8)"))
+    settings = {
+        "colour": [f"data.source={tmp_path / 'photos'}", "data.channels=3"],
+        "few images": ["data.size=16"],
+        "few classes": ["data.size=16", "data.limit=null", "data.labelled=false"],
+        "no real data": [*plugin, "data.channels=3"],
+    }
+    with pytest.raises(PipelineError, match=r"hf download facebook/dinov2-small.*evaluate\.features"):
+        Evaluation(tmp_path / "work", *settings[case], "evaluate.models=teacher")
+    assert not (tmp_path / "work").exists()
 
 
 def test_other_systems_samples_stand_in_the_table_under_the_same_protocol(whole, workdir, tmp_path):

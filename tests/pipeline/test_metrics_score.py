@@ -1,24 +1,36 @@
 """Scoring files of samples, ADM's formats, and the extractors."""
 
 import csv
+import errno
+import hashlib
 import json
+import os
 import pickle
+import sys
+from dataclasses import replace
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from sklearn.datasets import load_digits
+from safetensors.torch import load_file, save_file
+from sklearn.datasets import load_digits, load_sample_images
 
+from xyzflow.models import pretrained
+from xyzflow.models.errors import ModelError
 from xyzflow.pipeline.config.evaluate import NAME_LENGTH
 from xyzflow.pipeline.errors import USER_ERRORS, PipelineError
-from xyzflow.pipeline.metrics import adm
+from xyzflow.pipeline.metrics import adm, cache
 from xyzflow.pipeline.metrics.classifier import Classifier
 from xyzflow.pipeline.metrics.image_sets import open_images
 from xyzflow.pipeline.metrics.pretrained import Dinov2, Inception
 from xyzflow.pipeline.metrics.score import score
 from xyzflow.pipeline.report import METRICS, Results, Row
+from xyzflow.storage.artifacts import Workdir
+from xyzflow.storage.errors import StorageError
 
 DIGITS = load_digits()
 PIXELS = np.repeat((DIGITS.images * 255 / 16).round().astype(np.uint8)[..., None], 3, axis=3)
@@ -38,6 +50,13 @@ def folder_of(path, rows, by_class=False):
         folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(PIXELS[row]).save(folder / f"{row}.png")
     return str(path)
+
+
+def photos(count, side, seed):
+    """Crops of scikit-learn's two colour photographs."""
+    rng, whole = np.random.default_rng(seed), load_sample_images().images
+    corners = zip(rng.integers(0, 427 - 4 * side, count), rng.integers(0, 640 - 4 * side, count), strict=True)
+    return np.array([whole[n % 2][y : y + 4 * side : 4, x : x + 4 * side : 4] for n, (y, x) in enumerate(corners)])
 
 
 class Trap:
@@ -110,8 +129,9 @@ def test_images_are_written_as_numpy_reads_them_and_read_as_numpy_writes_them(tm
 @pytest.mark.parametrize(
     ("images", "message"),
     [
-        (NOISE / 255, "uint8"),
-        (NOISE.transpose(0, 3, 1, 2).copy(), r"\(N, H, W, 3\)"),
+        (NOISE / 255, "-1 to 1, 0 to 1 or 0 to 255.*uint8"),
+        (NOISE[..., [0, 1, 2, 0]].copy(), r"\(N, H, W, 3\)"),
+        (NOISE.astype(int), "int64.*uint8"),
         (np.asfortranarray(NOISE), "Fortran"),
         (NOISE[:0], "uint8"),
         (NOISE[:2], "at least 4"),
@@ -123,12 +143,62 @@ def test_samples_in_a_wrong_form_are_refused_with_the_right_one(tmp_path, images
         score([npz(tmp_path / "samples.npz", images)], "digits")
 
 
+NCHW = NOISE.transpose(0, 3, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "arrays", "grey"),
+    [
+        ("a.npz", {"samples": NOISE}, False),
+        ("a.NPZ", {"labels": np.arange(100, dtype=np.uint8), "images": NOISE}, False),
+        ("a.npz", {"arr_0": np.arange(100), "arr_1": NCHW}, False),
+        ("a.npz", {"noise": NCHW / 255, "x": NCHW}, False),
+        ("a.npz", {"other": 255 - NOISE, "arr_0": NOISE}, False),
+        ("a.npz", {"arr_0": NCHW[:, :1]}, True),
+        ("a.npz", {"samples": NOISE[..., 0]}, True),
+        ("a.npy", NOISE, False),
+        ("a.NPY", NCHW, False),
+    ],
+)
+def test_images_are_read_under_any_key_and_with_their_channels_first_or_last(tmp_path, monkeypatch, name, arrays, grey):
+    monkeypatch.setattr(adm, "READ_BYTES", 7 * 8 * 8 * 3)
+    with (tmp_path / name).open("wb") as file:
+        np.savez_compressed(file, **arrays) if isinstance(arrays, dict) else np.save(file, arrays)
+    images = open_images("x", str(tmp_path / name), (3, 8, 8))
+    assert images.count == 100
+    assert np.array_equal(torch.cat([batch for batch, _ in images.batches()]), NCHW[:, [0, 0, 0]] if grey else NCHW)
+
+
+def test_the_same_images_in_three_forms_are_at_no_distance(tmp_path):
+    np.save(tmp_path / "bare.npy", PIXELS[:20, ..., 0])
+    samples = [str(tmp_path / "bare.npy"), npz(tmp_path / "first.npz", PIXELS[:20].transpose(0, 3, 1, 2))]
+    results = score(samples, npz(tmp_path / "real.npz", images=PIXELS[:20], labels=DIGITS.target[:20]))
+    distances = {row.name: row.metrics["frechet_distance"] for row in results.rows}
+    assert distances == pytest.approx({"bare": 0, "first": 0}, abs=1e-3)
+
+
+def test_a_file_without_plain_images_is_refused_with_the_keys_found_and_the_keys_needed(tmp_path):
+    samples = npz(tmp_path / "samples.npz", NOISE)
+    statistics = npz(tmp_path / "statistics.npz", mean=np.zeros(8), cov=np.eye(8))
+    for arguments in ([samples], statistics), ([statistics], samples):
+        with pytest.raises(PipelineError, match=r"`mean`.*`cov`.*`mu` and `sigma`"):
+            score(*arguments)
+    with pytest.raises(PipelineError, match=r"`real`.*`fake`.*several"):
+        score([npz(tmp_path / "both.npz", real=NOISE, fake=NOISE)], samples)
+
+
+def test_a_cut_npy_is_refused_before_any_of_it_is_scored(tmp_path):
+    np.save(tmp_path / "cut.npy", NOISE)
+    os.truncate(tmp_path / "cut.npy", 9000)
+    with pytest.raises(PipelineError, match=r"cut\.npy is damaged"):
+        open_images("x", str(tmp_path / "cut.npy"), (3, 8, 8))
+
+
 def test_missing_cut_and_flipped_files_are_refused_by_name(tmp_path):
     whole = Path(npz(tmp_path / "whole.npz", NOISE)).read_bytes()
     (tmp_path / "cut.npz").write_bytes(whole[:5000])
     (tmp_path / "flipped.npz").write_bytes(whole[:9000] + bytes([whole[9000] ^ 1]) + whole[9001:])
-    npz(tmp_path / "unnamed.npz", images=NOISE)
-    for name in "missing", "cut", "flipped", "unnamed":
+    for name in "missing", "cut", "flipped":
         with pytest.raises(PipelineError, match=f"{name}.npz"):
             list(open_images("x", str(tmp_path / f"{name}.npz"), (3, 8, 8)).batches())
 
@@ -179,7 +249,105 @@ def test_the_classifier_is_the_same_whatever_the_random_state_and_knows_unseen_d
     torch.manual_seed(2)
     assert Classifier.train(digits.first(400)).fingerprint == classifier.fingerprint
     unseen = classifier.features(digits, CPU)[torch.arange(400, 1797)]
-    assert (unseen.logits.argmax(1) == unseen.labels).float().mean() > 0.9
+    (logits,) = classifier.head().logits(unseen.points)
+    assert (logits.argmax(1) == unseen.labels).float().mean() > 0.9
+
+
+def test_auto_scores_colour_in_pretrained_features_and_gives_the_way_out_without_the_hub(tmp_path, monkeypatch):
+    def offline(source):
+        raise ModelError(f"The hub did not give {source}.")
+
+    monkeypatch.setattr(pretrained, "open_repository", offline)
+    samples = npz(tmp_path / "samples.npz", NOISE)
+    with pytest.raises(PipelineError, match=r"hf download facebook/dinov2-small.*--features.*`classifier`"):
+        score([samples], samples, workdir=str(tmp_path / "work"))
+    assert not (tmp_path / "work").exists()
+
+
+@pytest.mark.slow
+def test_auto_ranks_flat_squares_far_below_other_photos(tmp_path):
+    real, others = photos(64, 32, 0), photos(64, 32, 1)
+    flat = np.broadcast_to(others.mean((1, 2), keepdims=True), others.shape).astype(np.uint8, order="C")
+    samples = [npz(tmp_path / "photos.npz", others), npz(tmp_path / "flat.npz", flat)]
+    results = score(samples, npz(tmp_path / "real.npz", real), out=str(tmp_path / "out"))
+    others, flat = (row.metrics for row in results.rows)
+    assert "Features: DINOv2 facebook/dinov2-small" in results.table()
+    assert flat["frechet_distance"] > 2 * others["frechet_distance"]
+    assert flat["recall"] < 0.1 < others["recall"]
+    (again,) = score(samples[1:], str(tmp_path / "out" / "statistics.npz")).rows  # `auto` follows the statistics
+    assert again.metrics["frechet_distance"] == pytest.approx(flat["frechet_distance"])
+
+
+def test_cached_features_do_not_grow_with_the_classes(tmp_path):
+    images = replace(open_images("digits", "digits", (1, 8, 8)).first(20), classes=tuple(map(str, range(5000))))
+    kept = cache.Cache(Workdir(tmp_path))
+    kept.features(images, kept.classifier(images), CPU)
+    assert Workdir(tmp_path).artifacts("features")[-1].folder.size() < 20 * 128 * 4 + 5000
+
+
+def test_features_stored_with_logits_under_other_class_names_are_reused(tmp_path, monkeypatch):
+    images, kept = open_images("digits", "digits", (1, 8, 8)).first(20), cache.Cache(Workdir(tmp_path / "work"))
+    settings = {"extractor": kept.classifier(images).fingerprint, "images": images.fingerprint}
+    settings |= {"kind": "features", "version": 1, "shape": [1, 8, 8], "count": 20, "classes": 10}
+    (tmp_path / "old").mkdir()
+    file = tmp_path / "old" / "tensors.safetensors"
+    save_file({"points": torch.rand(20, 128), "labels": torch.arange(20) % 10, "logits": torch.rand(20, 10)}, file)
+    with kept.workdir.artifact("features", settings).working(1) as artifact:
+        artifact.finish(file.parent)
+
+    monkeypatch.setattr(Classifier, "train", None)
+    renamed = replace(images, classes=tuple("abcdefghij"))
+    classifier = kept.classifier(renamed)
+    assert classifier.classes == renamed.classes
+    assert torch.equal(kept.features(renamed, classifier, CPU).points, load_file(file)["points"])
+
+
+def test_a_full_temporary_folder_is_named(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(cache, "save_file", full)
+    samples = npz(tmp_path / "samples.npz", PIXELS[:10])
+    for workdir in None, str(tmp_path / "work"):
+        with pytest.raises(StorageError, match="TMPDIR"):
+            score([samples], samples, workdir=workdir)
+
+
+class LeftTraining(torch.nn.Module):
+    """Built as torch-fidelity 0.3 builds Inception, which cannot be imported without torchvision."""
+
+    def __init__(self, name, features, weights):
+        super().__init__()
+        self.norm, self.fc = torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 3)
+        self.load_state_dict(torch.load(weights), strict=False)
+        self.features = features
+        self.requires_grad_(False)
+
+    def forward(self, images):
+        points = self.norm(images[:, 0, 4].float())
+        return tuple(points if name == "2048" else self.fc(points) for name in self.features)
+
+
+@pytest.fixture
+def left_training(tmp_path, monkeypatch):
+    module = SimpleNamespace(FeatureExtractorInceptionV3=LeftTraining, __spec__=ModuleSpec("torch_fidelity", None))
+    monkeypatch.setitem(sys.modules, "torch_fidelity", module)
+    torch.save({"fc.weight": torch.ones(3, 8)}, tmp_path / "weights.pth")
+    return tmp_path / "weights.pth"
+
+
+def test_inception_does_not_normalise_by_the_batch(left_training, tmp_path):
+    samples, real = npz(tmp_path / "bright.npz", NOISE // 2 + 10), npz(tmp_path / "real.npz", NOISE // 2)
+    (row,) = score([samples], real, str(left_training)).rows
+    assert row.metrics["frechet_distance"] == pytest.approx(8 * 10**2, rel=1e-3)
+
+
+def test_what_inception_may_have_made_in_training_mode_is_not_reused(left_training, tmp_path):
+    old = hashlib.sha256(left_training.read_bytes()).hexdigest()
+    assert Inception(left_training).fingerprint != old  # it is in the keys of features and of evaluations
+    statistics = npz(tmp_path / "old.npz", mu=np.zeros(8), sigma=np.eye(8), extractor=old, side=8, version=1)
+    with pytest.raises(PipelineError, match=r"training mode.*Give its images"):
+        score([npz(tmp_path / "samples.npz", NOISE)], statistics, str(left_training))
 
 
 @pytest.fixture(scope="module")
@@ -216,6 +384,11 @@ def test_fid_from_only_mu_and_sigma_equals_torchmetrics(inception_weights, tmp_p
     results = score([npz(tmp_path / "samples.npz", NOISE[:8])], reference, str(inception_weights))
     assert results.rows[0].metrics["frechet_distance"] == pytest.approx(theirs.compute().item(), rel=1e-3)
     assert results.distance == "FID"
+    extractor = Inception(inception_weights)
+    (logits,) = extractor.head().logits(extractor(real))
+    torch.testing.assert_close(
+        logits, type(extractor.network)("x", ["logits_unbiased"], inception_weights).eval()(real)[0]
+    )
     assert results.rows[0].metrics.keys() == {"frechet_distance", "inception_score"}
     assert "precision and recall need the reference's images" in results.table()
 
@@ -243,7 +416,7 @@ def test_dinov2_gives_the_class_token_that_transformers_does_and_ranks_digits_ab
     with torch.no_grad():
         inputs = processor([Image.fromarray(image) for image in NOISE[:2]], return_tensors="pt")
         expected = transformers.AutoModel.from_pretrained(name)(**inputs).last_hidden_state[:, 0]
-        points, _ = extractor(torch.from_numpy(NOISE[:2]).permute(0, 3, 1, 2))
+        points = extractor(torch.from_numpy(NOISE[:2]).permute(0, 3, 1, 2))
     torch.testing.assert_close(points, expected, atol=1e-3, rtol=0)
 
     samples = [npz(tmp_path / "digits.npz", PIXELS[:20]), npz(tmp_path / "noise.npz", NOISE[:20])]
