@@ -28,6 +28,10 @@ class Repository(ABC):
     def has(self, file: str) -> bool: ...
 
     @abstractmethod
+    def names(self, prefix: str) -> list[str]:
+        """Of the files directly under `prefix`: "vae/", or "" for the top."""
+
+    @abstractmethod
     def path(self, file: str) -> Path:
         """A local copy. Files keep their places relative to each other."""
 
@@ -45,6 +49,9 @@ class LocalRepository(Repository):
     def has(self, file: str) -> bool:
         return os.path.isfile(self.path(file))  # noqa: PTH113  (Path.is_file raises in an unreadable folder)
 
+    def names(self, prefix: str) -> list[str]:
+        return _names(self.path(prefix))
+
     def path(self, file: str) -> Path:
         return Path(self.name, file)
 
@@ -59,6 +66,9 @@ class HubRepository(Repository):
 
     def has(self, file: str) -> bool:
         return file in self._files
+
+    def names(self, prefix: str) -> list[str]:
+        return [name for file in self._files if file == prefix + (name := file.rpartition("/")[2])]
 
     def path(self, file: str) -> Path:
         from huggingface_hub import hf_hub_download
@@ -81,6 +91,9 @@ class CachedRepository(Repository):
 
     def has(self, file: str) -> bool:
         return self.path(file).is_file()
+
+    def names(self, prefix: str) -> list[str]:
+        return _names(self.path(prefix))
 
     def path(self, file: str) -> Path:
         return self._folder / file
@@ -126,13 +139,17 @@ def _from_hub(name: str) -> Repository:
             "Check its spelling; for a private or gated model, run `hf auth login`."
         ) from error
     except Exception as error:  # offline, by choice or not
-        for file in "model.json", "model_index.json", "config.json":
+        for file in "model.json", "model_index.json", "config.json", "unet/config.json", "transformer/config.json":
             if isinstance(cached := try_to_load_from_cache(name, file), str):
-                return CachedRepository(name, Path(cached).parent)
+                return CachedRepository(name, Path(cached).parents[file.count("/")])
         raise ModelError(
             f"{name} is not a folder, and the hub did not give it ({_brief(error)}). "
             "Check its spelling and your connection, or give a local copy's folder."
         ) from error
+
+
+def _names(folder: Path) -> list[str]:
+    return [path.name for path in folder.glob("*") if path.is_file()]
 
 
 def _advice_on_file(path: Path) -> str:

@@ -21,7 +21,22 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     return {name: tensor.clone() for name, tensor in _mapped(path).items()}
 
 
+def shards(path: Path) -> list[Path]:
+    """The files that an index of shards names. Any other weights file has none."""
+    if path.suffix != ".json":
+        return []
+    try:
+        names = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
+        return [path.with_name(name) for name in names]  # refuses a name that leaves the folder
+    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        raise ModelError(f"{path} is damaged ({error}). Copy or download it again.") from error
+
+
 def _mapped(path: Path) -> dict[str, Tensor]:
+    return {name: tensor for file in shards(path) or [path] for name, tensor in _mapped_file(file).items()}
+
+
+def _mapped_file(path: Path) -> dict[str, Tensor]:
     if path.suffix != ".safetensors":
         return read_state(path, nests=[])
     try:
@@ -47,11 +62,11 @@ def tensors_fingerprint(tensors: Mapping[str, Tensor]) -> str:
 
 def weights_fingerprint(path: Path) -> str:
     """A process reads each file once, until the file changes."""
-    return _weights_fingerprint(path, stamp(path))
+    return _weights_fingerprint(path, tuple(map(stamp, [path, *shards(path)])))
 
 
 @lru_cache(maxsize=64)
-def _weights_fingerprint(path: Path, _: tuple[int, ...]) -> str:
+def _weights_fingerprint(path: Path, _stamps: object) -> str:
     return tensors_fingerprint(_mapped(path))
 
 

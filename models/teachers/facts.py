@@ -1,8 +1,9 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..grid import Grid
 from ..transformer import Size
+from .ddim import DDIM
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,14 @@ class TeacherFacts:
     grid: Grid | None = None  # only a patch-wise teacher has a grid and a size
     size: Size | None = None
     modules: tuple[Path, ...] = ()  # the user's files that a plug-in imports, and that `fingerprint` does not cover
+    ddim: DDIM | None = field(default=None, hash=False)  # only a diffusers pipeline's
+
+    def uneven(self, steps: int) -> bool:
+        """Whether diffusers' own DDIM would miss its timesteps at this many steps, which this teacher does not.
+
+        A key of what the teacher makes says so if it is true: work without the mark has diffusers' states.
+        """
+        return self.ddim is not None and self.ddim.uneven(steps)
 
 
 def decoded_shape(shape: tuple[int, int, int], downscale: int | None) -> tuple[int, int, int]:

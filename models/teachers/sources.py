@@ -1,17 +1,19 @@
-"""What `teacher.source` may name: a MODEL, a diffusers pipeline, or a plug-in."""
+"""What `teacher.source` may name: a MODEL, a diffusers pipeline or checkpoint, or a plug-in."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ..autoencoder import facts_of
 from ..errors import ModelError
 from ..model import Model
 from ..model_folder import DESCRIPTION, StoredModel
-from ..repository import open_repository
+from ..repository import LocalRepository, Repository, open_repository
 from .base import Teacher
 from .facts import TeacherFacts, decoded_shape
+from .layouts import INDEX, find_network
 from .patchwise import PatchwiseTeacher
-from .pipelines import INDEX, StoredPipeline
+from .pipelines import StoredPipeline
 from .plugins import describe_plugin, names_plugin, open_plugin
 
 __all__ = ["TeacherFacts", "describe_teacher", "open_teacher"]
@@ -49,11 +51,11 @@ def _stored(source: str, options: Mapping[str, Any]) -> StoredModel | StoredPipe
     repository = open_repository(source)
     model = StoredModel.find(repository)
     if model is None:
-        if repository.has(INDEX):
-            return StoredPipeline(repository, source, options)
+        if network := find_network(repository):
+            return StoredPipeline(network, source, options)
         raise ModelError(
-            f"{repository} is no teacher: it has neither a MODEL's {DESCRIPTION} nor a diffusers pipeline's {INDEX}. "
-            "Give the folder that holds one. xAR's checkpoints go through `xyzflow import-xar` first."
+            f"{repository} is no teacher: it has no MODEL's {DESCRIPTION}, no diffusers pipeline's {INDEX} and no "
+            f"unet/ or transformer/ with a config.json. {_way_out(repository)}"
         )
     if model.description.teacher_times is not None:
         raise ModelError(
@@ -63,3 +65,11 @@ def _stored(source: str, options: Mapping[str, Any]) -> StoredModel | StoredPipe
     if options:
         raise ModelError(f"A MODEL takes no options. Remove teacher.options ({', '.join(options)}).")
     return model
+
+
+def _way_out(repository: Repository) -> str:
+    local = isinstance(repository, LocalRepository)
+    if checkpoints := list(Path(repository.name).glob("checkpoint-*/*/config.json")) if local else []:
+        latest = max((file.parents[1] for file in checkpoints), key=lambda folder: (len(folder.name), folder.name))
+        return f"If its training is unfinished, name a checkpoint, such as {latest}."
+    return "Give the folder that holds one. xAR's checkpoints go through `xyzflow import-xar` first."

@@ -1,4 +1,4 @@
-"""Diffusion models that denoise the whole image at once. Their own DDIM scheduler takes the steps."""
+"""Diffusion models that denoise the whole image at once."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from torch.nn.functional import rms_norm
 from ..autoencoder import Autoencoder
 from ..errors import ModelError
 from .base import Teacher
+from .ddim import DDIM
 from .facts import TeacherFacts
 
 
@@ -20,8 +21,8 @@ class _Collected(Exception):
 
 
 class WholeImageTeacher(Teacher):
-    def __init__(self, network: Any, scheduler: dict[str, Any], autoencoder: Autoencoder | None, facts: TeacherFacts):
-        self.network, self.scheduler, self.autoencoder = network, scheduler, autoencoder
+    def __init__(self, network: Any, ddim: DDIM, autoencoder: Autoencoder | None, facts: TeacherFacts):
+        self.network, self.ddim, self.autoencoder = network, ddim, autoencoder
         self.shape, self.classes, self.takes_guidance = facts.shape, facts.classes, facts.takes_guidance
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Self:
@@ -31,7 +32,7 @@ class WholeImageTeacher(Teacher):
         return self
 
     def times(self, steps: int) -> tuple[float, ...]:
-        return (1.0, *(sigma / (alpha + sigma) for alpha, sigma in _noise_levels(self._ddim(steps))), 0.0)
+        return self.ddim.times(steps)
 
     @torch.no_grad()
     def trajectories(
@@ -41,15 +42,9 @@ class WholeImageTeacher(Teacher):
         if len(weights) != 1 or (weights[0] != 1 and not self.takes_guidance):
             allowed = "one number: it has no patches" if self.takes_guidance else "only 1: it has no 'no class' label"
             raise ModelError(f"This teacher's guidance is {allowed}.")
-        ddim = self._ddim(steps)
-        # x = α · data + σ · noise lies on the flow as x / (α + σ). The first and the last state already do.
-        scales = [*(alpha + sigma for alpha, sigma in _noise_levels(ddim)), 1.0]
-        x = noise.float()
-        states = {0: x}
-        for step, (timestep, scale) in enumerate(zip(ddim.timesteps.tolist(), scales, strict=True), 1):
-            x = ddim.step(self._guided(x, timestep, labels, weights[0]), timestep, x).prev_sample
-            if step in keep:
-                states[step] = x / scale
+        states = {0: noise.float()}
+        walk = self.ddim.states(lambda x, timestep: self._guided(x, timestep, labels, weights[0]), states[0], steps)
+        states |= {step: state for step, state in enumerate(walk, 1) if step in keep}
         return torch.stack([states[step] for step in keep], dim=1)
 
     def features(self, latents: Tensor, labels: Tensor) -> list[Tensor]:
@@ -67,17 +62,6 @@ class WholeImageTeacher(Teacher):
                 hooks.enter_context(block.register_forward_hook(collect))
             self._predict(latents, 0, labels)
         return outputs
-
-    def _ddim(self, steps: int) -> Any:
-        from diffusers import DDIMScheduler
-
-        ddim = DDIMScheduler.from_config(self.scheduler)
-        most = ddim.config.num_train_timesteps - ddim.config.steps_offset
-        if not 1 <= steps <= most:
-            raise ModelError(f"This teacher takes 1 to {most} steps, not {steps}. Change generate.steps.")
-        ddim.set_timesteps(steps)
-        ddim.timesteps = ddim.timesteps[:steps]  # rounding can add a timestep −1 to "trailing" ones
-        return ddim
 
     def _guided(self, x: Tensor, timestep: int, labels: Tensor, weight: float) -> Tensor:
         return self._predict(x, timestep, labels)
@@ -128,8 +112,3 @@ class UNetTeacher(WholeImageTeacher):
     def _lending_blocks(self) -> list[nn.Module]:
         """The way down: it sees every scale, for a third of a pass."""
         return [block for block in [*self.network.down_blocks, self.network.mid_block] if block is not None]
-
-
-def _noise_levels(ddim: Any) -> list[tuple[float, float]]:
-    """α and σ of the states between the first and the last."""
-    return [(signal**0.5, (1 - signal) ** 0.5) for signal in ddim.alphas_cumprod[ddim.timesteps[1:]].tolist()]

@@ -109,6 +109,20 @@ def test_a_pipeline_is_resolved_once_and_only_its_needed_files_are_fetched(hub):
     assert hub.requests == []
 
 
+def test_one_variants_shards_are_fetched_and_later_read_from_the_cache(hub, monkeypatch):
+    folder, pipeline = hub.root / "me" / "dit", small.dit_pipeline(classes=3)
+    for variant in "fp16", "non_ema":
+        pipeline.save_pretrained(folder, variant=variant, max_shard_size="40KB")
+    expected = describe_teacher(str(folder), {}).fingerprint
+    assert describe_teacher("me/dit", {}).fingerprint == expected
+    assert any("fp16-00002" in path for _, path in hub.requests)
+    assert not any("non_ema" in path for _, path in hub.requests)
+    repository._from_hub.cache_clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert describe_teacher("me/dit", {}).fingerprint == expected
+    torch.testing.assert_close(open_teacher("me/dit", {}).network.state_dict(), pipeline.transformer.state_dict())
+
+
 def test_an_export_loads_by_name_both_ways(hub):
     from diffusers import DiffusionPipeline
 

@@ -97,7 +97,8 @@ def test_no_class_is_the_class_count_and_three_channels_can_be_guided(tmp_path):
     ("scheduler", "config"),
     [
         ("DDPMScheduler", {"beta_schedule": "squaredcos_cap_v2", "clip_sample_range": 0.9}),
-        ("PNDMScheduler", {"steps_offset": 1, "prediction_type": "v_prediction"}),
+        ("PNDMScheduler", {"steps_offset": 1, "prediction_type": "v_prediction", "set_alpha_to_one": True}),
+        ("DDPMScheduler", {"thresholding": True, "clip_sample": False, "sample_max_value": 1.5}),
         ("DDIMScheduler", {"timestep_spacing": "trailing", "prediction_type": "sample"}),
     ],
 )
@@ -105,6 +106,13 @@ def test_a_unet_ends_where_its_pipeline_does_with_ddim(scheduler, config, tmp_pa
     pipeline = diffusers.DDPMPipeline(small.unet(), getattr(diffusers, scheduler)(**config))
     teacher = open_teacher(saved(pipeline, tmp_path), {}).to(CPU, torch.float32)
     pipeline = DDIMPipeline.from_pretrained(tmp_path)
+    theirs = pipeline(2, seeded(), num_inference_steps=5, use_clipped_model_output=True, output_type="pt").images
+    assert_same(draw(teacher, UNLABELLED, 5), theirs)
+
+
+def test_options_give_the_steps_of_an_untouched_ddim_pipeline(tmp_path):
+    pipeline = DDIMPipeline(small.unet(), DDIMScheduler(set_alpha_to_one=False, prediction_type="v_prediction"))
+    teacher = open_teacher(saved(pipeline, tmp_path), {"use_clipped_model_output": False, "set_alpha_to_one": False})
     assert_same(draw(teacher, UNLABELLED, 6), pipeline(2, seeded(), num_inference_steps=6, output_type="pt").images)
 
 
@@ -156,6 +164,20 @@ def test_features_carry_gradients_to_the_latents_and_states_stay_float32(kind, s
     [
         ("unet/config.json", {"_class_name": "UNet2DConditionModel"}, "UNet2DConditionModel.*plug-in"),
         ("unet/config.json", {"sample_size": [8, 16]}, "one square size"),
+        ("unet/config.json", {"sample_size": 28, "down_block_types": ["DownBlock2D"] * 4}, "28.*4 levels.*of 8.*32"),
+        ("unet/config.json", {"_class_name": "DiTTransformer2DModel", "patch_size": 3}, "patch_size 3"),
+        ("unet/config.json", {"in_channels": 6}, "in_channels 6 but out_channels 3"),
+        ("scheduler/scheduler_config.json", {"prediction_type": "flow_prediction"}, "DDIM cannot follow"),
+        (
+            "scheduler/scheduler_config.json",
+            {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"},
+            "rescale_betas_zero_snr.*prediction_type epsilon",
+        ),
+        (
+            "scheduler/scheduler_config.json",
+            {"trained_betas": [0.1, 0.5, 1.0], "num_train_timesteps": 3, "timestep_spacing": "linspace"},
+            "trained_betas.*prediction_type epsilon",
+        ),
         ("scheduler/scheduler_config.json", {"beta_schedule": None}, "DDIM cannot follow"),
     ],
 )
@@ -166,10 +188,19 @@ def test_a_pipeline_that_cannot_teach_is_refused_from_its_description(file, chan
         describe_teacher(source, {})
 
 
+def test_an_autoencoder_with_other_channels_is_refused(tmp_path):
+    source = saved(small.dit_pipeline(), tmp_path)
+    small.vae(latent_channels=8).save_pretrained(tmp_path / "vae")
+    with pytest.raises(ModelError, match=r"makes 4 channels.*decodes 8"):
+        describe_teacher(source, {})
+
+
 def test_options_steps_and_guidance_that_do_not_fit_are_refused(dit):
-    for options, message in ({"guided": 3}, "one option is guided_channels"), ({"guided_channels": 5}, "1 to 4"):
+    for options, message in ({"guided": 3}, "takes.*guided_channels"), ({"guided_channels": 5}, "1 to 4"):
         with pytest.raises(ModelError, match=message):
             describe_teacher(dit, options)
+    with pytest.raises(ModelError, match="true or false"):
+        describe_teacher(dit, {"use_clipped_model_output": "no"})
     with pytest.raises(ModelError, match="1 to 1000 steps"):
         open_teacher(dit, {}).times(1001)
     with pytest.raises(ModelError, match="no patches"):
@@ -183,4 +214,5 @@ def test_the_real_cifar10_unet_ends_where_its_pipeline_does_with_ddim():
     except ModelError as error:
         pytest.skip(str(error))
     pipeline = DDIMPipeline.from_pretrained(Path(teacher.network.config._name_or_path))
-    assert_same(draw(teacher, UNLABELLED, 10), pipeline(2, seeded(), num_inference_steps=10, output_type="pt").images)
+    theirs = pipeline(2, seeded(), num_inference_steps=10, use_clipped_model_output=True, output_type="pt").images
+    assert_same(draw(teacher, UNLABELLED, 10), theirs)
