@@ -21,6 +21,8 @@ class TeacherFacts:
     size: Size | None = None
     modules: tuple[Path, ...] = ()  # the user's files that a plug-in imports, and that `fingerprint` does not cover
     ddim: DDIM | None = field(default=None, hash=False)  # only a diffusers pipeline's
+    # A plug-in's, with each folder in its options counted by its path. Older manifests record that one.
+    former_fingerprint: str | None = field(default=None, compare=False)
 
     def uneven(self, steps: int) -> bool:
         """Whether diffusers' own DDIM would miss its timesteps at this many steps, which this teacher does not.

@@ -131,6 +131,8 @@ def _imports(file: Path, package: str, _stamp: tuple[int, ...]) -> frozenset[str
                 names += [alias.name for alias in node.names]
             case ast.ImportFrom():
                 names += ["." * node.level + f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names]
+            case ast.Assign([ast.Name("__all__")], ast.List(items) | ast.Tuple(items)) if file.stem == "__init__":
+                names += [f".{item.value!s}" for item in items if isinstance(item, ast.Constant)]  # for `import *`
             case ast.Call(
                 ast.Name("import_module" | "__import__") | ast.Attribute(_, "import_module"),
                 [ast.Constant(str(name)), *_],

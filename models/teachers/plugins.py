@@ -1,6 +1,5 @@
 """A user's own teacher, named as `package.module:function` or `file.py:function`."""
 
-import hashlib
 import importlib
 import inspect
 import re
@@ -17,6 +16,7 @@ from ..weights import fingerprint, stamp
 from .base import Teacher
 from .facts import TeacherFacts, decoded_shape
 from .imports import current_imports, own_modules
+from .options import content, named_file, named_files
 
 _NAME = re.compile(r"(?P<home>.+\.py|[\w.]+):(?P<function>\w+)")
 
@@ -43,7 +43,10 @@ def describe_plugin(source: str, options: Mapping[str, Any]) -> TeacherFacts:
     home, call = source.rpartition(":")[0], repr((source, sorted(options.items()), Path.cwd()))
 
     def stamps(search: list[str]) -> object:
-        files = [*own_modules(home, search).values(), *filter(None, map(_file, options.values()))]
+        files = [
+            *own_modules(home, search).values(),
+            *(file for value in options.values() for file in named_files(value)),
+        ]
         return {file: stamp(file) for file in files}
 
     _folder(home)  # refuses a file that is gone
@@ -63,10 +66,12 @@ def _describe(source: str, options: Mapping[str, Any]) -> TeacherFacts:
     code += [getattr(inspect.getmodule(part), "__file__", None) for part in (function, type(teacher))]
     latent = describe_autoencoder(autoencoder) if autoencoder else None
     shape, classes = (teacher.shape[0], teacher.shape[1], teacher.shape[2]), tuple(map(str, teacher.classes))
-    files = {path.resolve() for path in map(_file, code) if path}
-    content = sorted({_content(file) for file in code if file}), {key: _content(options[key]) for key in options}
+    files = {path.resolve() for path in map(named_file, code) if path}
+    program, tensors = sorted({content(file) for file in code if file}), teacher.fingerprint()
+    contents = {key: content(value) for key, value in options.items()}
+    by_path = {key: options[key] if isinstance(value, dict) else value for key, value in contents.items()}
     return TeacherFacts(
-        fingerprint(name, content, teacher.fingerprint(), shape, classes, latent),
+        fingerprint(name, (program, contents), tensors, shape, classes, latent),
         shape,
         decoded_shape(shape, latent.downscale if latent else None),
         classes,
@@ -74,6 +79,7 @@ def _describe(source: str, options: Mapping[str, Any]) -> TeacherFacts:
         teacher.lends_features,
         teacher.takes_guidance,
         modules=tuple(sorted(set(own_modules(home, sys.path).values()) - files)),
+        former_fingerprint=fingerprint(name, (program, by_path), tensors, shape, classes, latent),
     )
 
 
@@ -88,13 +94,13 @@ def _folder(home: str) -> Path:
     """Where the plug-in's neighbours lie."""
     if not home.endswith(".py"):
         return Path.cwd()
-    if (script := _file(home)) is None:
+    if (script := named_file(home)) is None:
         raise ModelError(f"There is no file {home}. Check teacher.source: it is relative to {Path.cwd()}.")
     return script.resolve().parent
 
 
 def _function(home: str, name: str) -> Callable[..., Any]:
-    script = _file(home) if home.endswith(".py") else None
+    script = named_file(home) if home.endswith(".py") else None
     try:
         names = (
             runpy.run_path(str(script), run_name="xyzflow_plugin") if script else vars(importlib.import_module(home))
@@ -119,21 +125,6 @@ def _build(source: str, function: Callable[..., Any], options: Mapping[str, Any]
     if len(shape) != 3 or shape[1] != shape[2] or not teacher.classes:
         raise ModelError(f"{source} must set `shape` to (channels, side, side), not {shape}, and have a class or more.")
     return teacher
-
-
-def _file(value: Any) -> Path | None:
-    try:
-        return path if isinstance(value, str) and (path := Path(value).expanduser()).is_file() else None
-    except (OSError, RuntimeError):  # text that cannot be a path
-        return None
-
-
-def _content(value: Any) -> Any:
-    """A value that names a file stands for that file's bytes."""
-    if (path := _file(value)) is None:
-        return value
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _cause(error: Exception) -> str:

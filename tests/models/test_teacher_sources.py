@@ -117,11 +117,33 @@ def test_what_cannot_teach_is_told_the_way_out(here):
 def test_a_plugin_is_found_by_module_or_file_and_keyed_by_content(here, source):
     facts = describe_teacher(source, {"weights": "fixed.pt"})
     assert (facts.shape, facts.classes, facts.lends_features) == ((1, 4, 4), ("0",), False)
+    assert facts.fingerprint == facts.former_fingerprint
     assert open_teacher(source, {}).trajectories(torch.zeros(2), None, 5, 1.0, [5]).mean() == 0.5
     shutil.copy("fixed.pt", "moved.pt")
     assert describe_teacher(source, {"weights": "moved.pt"}) == facts
     torch.save(torch.tensor(0.25), "moved.pt")
     assert describe_teacher(source, {"weights": "moved.pt"}) != facts
+
+
+def test_a_plugins_fingerprint_covers_every_option_and_a_models_folder_by_content(here):
+    Path("mine.py").write_text(PLUGIN + "def lazy(setting):\n    return build()\n")
+
+    def facts(setting):
+        return describe_teacher("mine.py:lazy", {"setting": setting})
+
+    plain = [1, True, 1.0, "1", "", ".", "~nobody-at-all", "x" * 300]
+    assert len({facts(setting).fingerprint for setting in plain}) == len(plain)
+    small.vae().save_pretrained("first/vae")
+    first, current = facts("first"), facts(".")
+    assert first.former_fingerprint.startswith("9cfd2c9e1f7b103f")
+    Path("first").rename("moved")
+    Path("moved/notes.txt").touch()
+    small.unet().save_pretrained("moved/checkpoint-5/unet")
+    assert (facts("moved"), facts(".")) == (first, current)
+    small.edit_json(Path("moved/vae/config.json"), scaling_factor=3.0)
+    edited = facts("moved")
+    shutil.copy("moved/checkpoint-5/unet/diffusion_pytorch_model.safetensors", "moved/vae")
+    assert len({first, edited, facts("moved")}) == 3
 
 
 def test_a_plugins_fingerprint_covers_its_code(here):

@@ -1,0 +1,51 @@
+"""What a plug-in's option stands for: a file or a model's folder counts by its content, wherever it lies."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+_WEIGHTS = {".bin", ".ckpt", ".h5", ".msgpack", ".npz", ".onnx", ".pickle", ".pkl", ".pt", ".pth", ".safetensors"}
+_SETTINGS = {".json", ".npy", ".py", ".toml", ".yaml", ".yml"}
+_CONFIGS = ("config.json", "scheduler_config.json")
+
+
+def named_file(value: Any) -> Path | None:
+    return path if (path := _path(value)) and os.path.isfile(path) else None  # noqa: PTH113  (never raises)
+
+
+def named_files(value: Any) -> list[Path]:
+    """The file that `value` names, or the weights and settings in the model's folder that it names.
+
+    Logs, pictures and a training run's checkpoints in that folder do not count. Nor does a folder without weights, or
+    one that holds the current folder, which is more than a model's.
+    """
+    if file := named_file(value):
+        return [file]
+    folder = _path(value)
+    if folder is None or not os.access(folder, os.R_OK) or not folder.is_dir():
+        return []
+    if Path.cwd().is_relative_to(folder.resolve()):
+        return []
+    parts = [part for part in folder.iterdir() if any(named_file(str(part / name)) for name in _CONFIGS)]
+    files = [file for part in (folder, *parts) for file in part.glob("[!.]*")]
+    files = [file for file in files if file.suffix.lower() in _WEIGHTS | _SETTINGS and file.is_file()]
+    return sorted(files) if any(file.suffix.lower() in _WEIGHTS for file in files) else []
+
+
+def content(value: Any) -> Any:
+    """`value` itself, unless it names files."""
+    if file := named_file(value):
+        return _digest(file)
+    files = named_files(value)
+    return {file.relative_to(Path(value).expanduser()).as_posix(): _digest(file) for file in files} or value
+
+
+def _path(value: Any) -> Path | None:
+    # Path.expanduser raises on text that begins with ~ but names no user.
+    return Path(os.path.expanduser(value)) if isinstance(value, str) and "\0" not in value else None  # noqa: PTH111
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
