@@ -19,10 +19,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def reference():
-    folder = Path(__file__).parents[2] / "shared" / "reference"
-    if not folder.is_dir():
-        pytest.skip("the original networks' outputs are not beside this checkout")
-    return folder
+    return Path(__file__).parent / "fixtures" / "reference"
 
 
 def pytest_runtest_setup(item):
