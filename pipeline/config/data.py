@@ -19,7 +19,7 @@ def _file_or_names(value: Any) -> Any:
 
 class Data(Section):
     source: str | None = Field(
-        None, min_length=1, description="`digits`, `fashion-mnist`, an image folder, WebDataset tars or IDX files"
+        None, min_length=1, description="`digits`, `fashion-mnist`, an image folder or zip, tars, parquet or IDX files"
     )
     size: Whole | None = Field(None, ge=2, le=2048, description="Side of the images; by default the teacher's")
     channels: Annotated[Whole, BeforeValidator(_grey_or_colour)] | None = Field(
@@ -29,6 +29,9 @@ class Data(Section):
     autoencoder: str | None = Field(None, description="Hub name or folder; by default the teacher's, or none")
     flip: bool = Field(False, description="Train on mirrored images too")
     labelled: bool = Field(True, description="false ignores the source's classes")
+    label_column: str | None = Field(
+        None, min_length=1, description="The column of a metadata or parquet file that holds the classes"
+    )
     class_names: Annotated[tuple[str, ...] | str, BeforeValidator(_file_or_names)] | None = Field(
         None, description="A list, or a file with one class a line, in the order of the labels"
     )

@@ -33,26 +33,38 @@ def read_class_names(given: str | tuple[str, ...]) -> list[ClassName]:
     return classes
 
 
-def folder_labels(folders: tuple[str, ...], classes: list[ClassName]) -> list[int]:
-    """By name. Where no name matches, in order if there are as many folders as classes, or else by their numbers."""
+def labels_for_names(own: tuple[str, ...], classes: list[ClassName]) -> list[int]:
+    """By name. Where no name matches, in order if there are as many names as classes, or else by their numbers."""
+    matches = dict(zip(own, _matches(own, classes), strict=True))
+    if not any(matches.values()):
+        numbers = all(name.isdecimal() for name in own)
+        if len(own) == len(classes) and (numbers or not any(wordnet for _, wordnet in classes)):
+            return list(range(len(own)))
+        if numbers and max(map(int, own)) < len(classes):
+            return [int(name) for name in own]
+    for name, labels in matches.items():
+        if len(labels) != 1:
+            problem = f"{len(labels)} classes" if labels else f"none of the {len(classes):,} classes"
+            raise PipelineError(
+                f"The source's class {name} matches {problem} in data.class_names. List it once, or rename the class."
+            )
+    return [min(labels) for labels in matches.values()]
+
+
+def labels_by_name(own: tuple[str, ...], classes: list[ClassName]) -> list[int] | None:
+    """For a source that both numbers and names its classes. None unless every name is listed, once."""
+    matches = _matches(own, classes)
+    if all(name.isdecimal() for name in own) or any(len(labels) != 1 for labels in matches):
+        return None
+    return [min(labels) for labels in matches]
+
+
+def _matches(own: tuple[str, ...], classes: list[ClassName]) -> list[set[int]]:
     exact, loose = defaultdict(set), defaultdict(set)
     for label, (name, wordnet) in enumerate(classes):
         exact[wordnet or name].add(label)
         loose[_plain(name)].add(label)
-    matches = {folder: exact[folder] or loose[_plain(folder)] for folder in folders}
-    if not any(matches.values()):
-        numbers = all(folder.isdecimal() for folder in folders)
-        if len(folders) == len(classes) and (numbers or not any(wordnet for _, wordnet in classes)):
-            return list(range(len(folders)))
-        if numbers and max(map(int, folders)) < len(classes):
-            return [int(folder) for folder in folders]
-    for folder, labels in matches.items():
-        if len(labels) != 1:
-            problem = f"{len(labels)} classes" if labels else f"none of the {len(classes):,} classes"
-            raise PipelineError(
-                f"The folder {folder} matches {problem} in data.class_names. List it once, or rename the folder."
-            )
-    return [min(labels) for labels in matches.values()]
+    return [exact[name] or loose[_plain(name)] for name in own]
 
 
 def _plain(name: str) -> str:

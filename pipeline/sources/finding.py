@@ -4,7 +4,7 @@ import glob
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -15,83 +15,130 @@ from ..errors import PipelineError
 from .arrays import IDX_IMAGES, digits, fashion_mnist, idx_pair, idx_training_pair
 from .collection import SPLITS, Collection, is_junk
 from .decoding import is_image_name
-from .folders import ImageFolder, Listing
-from .tars import Tars
+from .folders import ImageFolder
+from .listing import Listing
+from .shards import Shards, shard_suffix
+from .tables import is_table_name
+from .urls import is_http, is_url, matching_urls, shown, urls_in
+from .zips import ZipListing
 
-MAX_TARS = 100_000
+MAX_SHARDS = 100_000
 
 _NAMED: dict[str, Callable[[], Collection]] = {
     "digits": digits,
     "fashion-mnist": partial(fashion_mnist, "train"),
     "fashion-mnist:test": partial(fashion_mnist, "t10k"),
 }
-_KINDS = f"Give {', '.join(_NAMED)}, a folder of images, WebDataset tars or an IDX images file."
-_PACKED = (".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst", ".zip")
+_KINDS = f"Give {', '.join(_NAMED)}, a folder or zip of images, tars, parquet files or an IDX images file."
 
 
-def find_collection(source: str, labelled: bool) -> Collection:
+def find_collection(source: str, labelled: bool, label_column: str | None = None) -> Collection:
     if source in _NAMED:
         return _NAMED[source]()
-    if re.match(r"pipe:|\w+://", source):
-        raise PipelineError(f"{source} is a URL or a command. Copy or mount the images, and give their path.")
+    if source.startswith("pipe:"):
+        raise PipelineError("A source that starts with pipe: is a command, and none is run. Give the files' URL.")
+    if is_url(source):
+        return Shards(_at_url(source), labelled, label_column)
     path = Path(source).expanduser()
     if path.is_dir():
-        return _in_folder(path, labelled)
-    files = [path] if path.exists() else _matches(str(path))
-    if len(files) == 1 and IDX_IMAGES.fullmatch(files[0].name):
-        return idx_pair(files[0])
+        return _in_folder(path, labelled, label_column)
+    if archive := next((it for it in (path, *path.parents) if it.suffix.lower() == ".zip" and it.is_file()), None):
+        if not len(listing := ZipListing(archive, path.relative_to(archive))):
+            raise PipelineError(f"{path} holds no images. {_KINDS}")
+        return ImageFolder(listing, labelled, label_column)
+    files = [str(path)] if path.exists() else _matches(str(path), _matching_paths)
+    if len(files) == 1 and IDX_IMAGES.fullmatch(Path(files[0]).name):
+        return idx_pair(Path(files[0]))
     for file in files:
-        if not _is_tar(file):
-            raise PipelineError(f"Cannot take images from {file}. {_unpack(file) or _KINDS}")
-    return Tars(files, labelled)
+        if is_table_name(file):
+            raise PipelineError(f"{file} only lists images. Give the folder that it lies in.")
+        if not shard_suffix(file):
+            raise PipelineError(f"Cannot take images from {file}. {_KINDS}")
+    return Shards(files, labelled, label_column)
 
 
-def _in_folder(folder: Path, labelled: bool) -> Collection:
+def _at_url(source: str) -> list[str]:
+    urls = _matches(source, matching_urls)
+    if urls == [source] and not shard_suffix(source) and not is_http(source):
+        urls = _shards_among(urls_in(source)) or urls
+        _check_one_split(urls)
+    for url in urls:
+        if not shard_suffix(url):
+            raise PipelineError(
+                f"Cannot take images from {shown(url)}. A URL must name tars or parquet files, as in "
+                "train-{0000..0127}.tar. Download anything else, and give its path."
+            )
+    return urls
+
+
+def _in_folder(folder: Path, labelled: bool, label_column: str | None) -> Collection:
     files = _files(folder)
     if idx := [file for file in files if IDX_IMAGES.fullmatch(file.name)]:
         return idx_training_pair(idx)
-    tars, listing = list(filter(_is_tar, files)), Listing(folder)
-    if len(listing) > len(tars):  # tars may lie beside their unpacked images, and a preview beside tars
-        return ImageFolder(listing, labelled)
-    if tars:
-        _check_one_split(tars)
-        return Tars(tars, labelled)
-    hints = [
-        f"Did you mean {inner}?"
+    shards, listing = _shards_among(files), Listing(folder)
+    if len(listing) > len(shards):  # shards may lie beside their unpacked images, and a preview beside shards
+        return ImageFolder(listing, labelled, label_column)
+    if shards:
+        _check_one_split(shards)
+        return Shards(shards, labelled, label_column)
+    meant = [
+        inner
         for inner in sorted(folder.iterdir(), key=lambda inner: ("train" not in inner.name, inner))
         if inner.is_dir() and not is_junk(inner.name)
-        if any(_is_tar(file) or IDX_IMAGES.fullmatch(file.name) for file in _files(inner))
+        if any(shard_suffix(file.name) or IDX_IMAGES.fullmatch(file.name) for file in _files(inner))
+    ] + [file for file in files if file.suffix.lower() == ".zip"]
+    raise PipelineError(f"{folder} holds no images. " + (f"Did you mean {meant[0]}?" if meant else _KINDS))
+
+
+def _shards_among(files: Sequence[Path | str]) -> list[str]:
+    """Tars before parquet files, which img2dataset writes beside them, and a plain tar before its compressed twin."""
+    names = [name for name in map(str, files) if not is_table_name(name) and not is_junk(name.rpartition("/")[2])]
+    stems = {name: name[: -len(suffix)] for name in names if (suffix := shard_suffix(name))}
+    tars = {name: stem for name, stem in stems.items() if shard_suffix(name) != ".parquet"}
+    plain = {stem for name, stem in tars.items() if shard_suffix(name) == ".tar"}
+    if not plain:
+        return list(tars or stems)
+    series = {re.sub(r"\d+", "", stem) for stem in plain}  # unlike ImageNet's devkit.tar.gz
+    return [
+        name
+        for name, stem in tars.items()
+        if shard_suffix(name) == ".tar" or (stem not in plain and re.sub(r"\d+", "", stem) in series)
     ]
-    hint = next(filter(None, [*hints, *map(_unpack, files)]), _KINDS)
-    raise PipelineError(f"{folder} holds no images. {hint}")
 
 
-def _matches(pattern: str) -> list[Path]:
+def _matching_paths(pattern: str) -> list[str]:
+    found = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
+    return [str(Path(name)) for name in found]
+
+
+def _matches(pattern: str, matching: Callable[[str], list[str]]) -> list[str]:
     """Every name that the braces spell must match something: a missing shard is not fewer images."""
     ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern)
-    too_many = math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges) > MAX_TARS
+    too_many = math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges) > MAX_SHARDS
     try:
-        names = [] if too_many else list(islice(braceexpand(pattern, escape=False), MAX_TARS + 1))
+        names = [] if too_many else list(islice(braceexpand(pattern, escape=False), MAX_SHARDS + 1))
     except UnbalancedBracesError:
         names = [pattern]
-    if too_many or len(names) > MAX_TARS:
-        raise PipelineError(f"{pattern} names more than the limit of {MAX_TARS:,} tars.")
-    files: list[Path] = []
+    if too_many or len(names) > MAX_SHARDS:
+        raise PipelineError(f"{shown(pattern)} names more than the limit of {MAX_SHARDS:,} shards.")
+    files: list[str] = []
     for name in names:
-        found = [name] if Path(name).exists() else sorted(glob.glob(name, recursive=True))  # noqa: PTH207
-        if not found:
-            raise PipelineError(f"{name} does not exist. " + (f"{pattern} names it." if names[1:] else _KINDS))
-        files += map(Path, found)
+        if not (found := matching(name)):
+            advice = f"{shown(pattern)} names it." if names[1:] else _KINDS
+            raise PipelineError(f"{shown(name)} does not exist. {advice}")
+        files += found
     return list(dict.fromkeys(files))
 
 
-def _check_one_split(tars: list[Path]) -> None:
-    splits = {word for tar in tars for word in re.findall(r"[A-Za-z]+", tar.stem) if word.lower() in SPLITS}
-    if len({frozenset(splits.intersection(re.findall(r"[A-Za-z]+", tar.stem))) for tar in tars}) > 1:
+def _check_one_split(shards: list[str]) -> None:
+    words = (re.findall(r"[A-Za-z]+", shard.rpartition("/")[2]) for shard in shards)
+    kinds = {frozenset(word for word in name if word.lower() in SPLITS) for name in words}
+    if len(kinds) > 1:
+        folder, splits = shown(shards[0]).rpartition("/")[0] or ".", set[str]().union(*kinds)
         split = min(splits, key=lambda word: (not word.lower().startswith("train"), word))
         raise PipelineError(
-            f"{tars[0].parent} holds tars of several parts of a data set ({', '.join(sorted(splits))}). "
-            f"Give a pattern for one, such as '{tars[0].parent}/*{split}*.tar'."
+            f"{folder} holds shards of several parts of a data set ({', '.join(sorted(splits))}). "
+            f"Give a pattern for one, such as '{folder}/*{split}*{shard_suffix(shards[0])}'."
         )
 
 
@@ -100,12 +147,3 @@ def _files(folder: Path) -> list[Path]:
     with os.scandir(folder) as entries:
         others = (entry for entry in entries if not is_junk(entry.name) and not is_image_name(entry.name))
         return sorted(Path(entry) for entry in others if not entry.is_dir())
-
-
-def _is_tar(path: Path) -> bool:
-    return path.suffix.lower() == ".tar"
-
-
-def _unpack(path: Path) -> str | None:
-    packed = path.name.lower().endswith(_PACKED)
-    return f"Decompress {path.name} first: images are read in place, in a shuffled order." if packed else None

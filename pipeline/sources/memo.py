@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -29,21 +29,33 @@ _THREADS = 4
 _WORTH_A_BAR = 64
 
 
-def remembered(kind: str, paths: Iterable[str], read: Callable[[], Findings]) -> Findings:
+class Stamp(NamedTuple):
+    key: bytes  # changes whenever the files do
+    changed: float
+
+
+def file_stamp(paths: Iterable[str]) -> Stamp:
     """The change time is part of the key: unlike the modification time, `cp -p` and `touch` cannot set it back."""
-    key, newest = hashlib.sha256(f"{VERSION} {kind}".encode()), 0
+    key, newest = bytearray(), 0
     for path in paths:
-        key.update(os.fsencode(path) + b"\0")
+        key += os.fsencode(path) + b"\0"
         with suppress(FileNotFoundError):
             stat = os.stat(path)  # noqa: PTH116
-            key.update(b"%d %d %d %d\0" % (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+            key += b"%d %d %d %d\0" % (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
             newest = max(newest, stat.st_ctime_ns)
+    return Stamp(bytes(key), newest / 1e9)
+
+
+def remembered(kind: str, stamp: Stamp | None, read: Callable[[], Findings]) -> Findings:
+    if stamp is None:
+        return read()
+    key = hashlib.sha256(f"{VERSION} {kind}".encode() + stamp.key)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     memo = cache / "xyzflow" / "sources" / f"{key.hexdigest()}.npz"
     with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), memo.open("rb") as file:
         return dict(np.load(file, allow_pickle=False))
 
-    settled = time.time() - newest / 1e9 > SETTLING_SECONDS
+    settled = time.time() - stamp.changed > SETTLING_SECONDS
     findings = read()
     if settled:
         draft = memo.with_name(f"{uuid.uuid4().hex}.npz")

@@ -10,10 +10,11 @@ import numpy as np
 from ...models.labels import numbered
 from ..config.data import Data
 from ..errors import PipelineError
-from .class_names import folder_labels, read_class_names
+from .class_names import labels_by_name, labels_for_names, read_class_names
 from .collection import Collection
 from .decoding import fit
 from .finding import find_collection
+from .urls import shown
 
 
 class Source:
@@ -22,9 +23,9 @@ class Source:
     def __init__(self, data: Data) -> None:
         if data.source is None:
             raise PipelineError("There are no real images to read. Set data.source.")
-        self.name, self.pad = data.source, data.pad
+        self.name, self.pad = shown(data.source), data.pad
         try:
-            self._collection = find_collection(data.source, data.labelled)
+            self._collection = find_collection(data.source, data.labelled, data.label_column)
         except OSError as error:
             raise self.cannot_read(error) from None
         self.labelled = data.labelled and self._collection.names is not None
@@ -83,11 +84,13 @@ def _classes_and_labels(collection: Collection, data: Data) -> tuple[tuple[str, 
     classes = read_class_names(data.class_names)
     names = tuple(name for name, _ in classes)
     if not collection.numbered:
-        return names, np.array(folder_labels(collection.names, classes), np.int32)[collection.labels]
+        return names, np.array(labels_for_names(collection.names, classes), np.int32)[collection.labels]
+    if (labels := labels_by_name(collection.names, classes)) is not None:
+        return names, np.array(labels, np.int32)[collection.labels]
     if len(collection.names) > len(names):
         raise PipelineError(
-            f"{data.source} has labels up to {len(collection.names) - 1}, but data.class_names lists {len(names)} "
-            "classes. Name every label from 0 on."
+            f"{shown(data.source or '')} has labels up to {len(collection.names) - 1}, but data.class_names lists "
+            f"{len(names)} classes. Name every label from 0 on."
         )
     return names, collection.labels
 

@@ -1,104 +1,141 @@
-"""WebDataset shards. They are indexed once and then read in place, in any order. Nothing in them is unpickled."""
+"""One tar: WebDataset samples, or an archive of a folder of images. Nothing in it is unpickled."""
 
+import bz2
+import gzip
 import hashlib
 import io
 import json
+import lzma
+import os
+import re
+import shutil
 import tarfile
+import zlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
-from PIL.Image import Image
 
-from ...models.labels import numbered
 from ..errors import PipelineError
-from .collection import MAX_CLASSES, Collection, is_junk
-from .decoding import decode, is_image_name
-from .memo import Findings, remembered, scanned
+from .collection import MAX_CLASSES, SPLITS, is_junk
+from .decoding import is_image_name
+from .index import Index
+from .labels import NO_LABEL, OR_UNLABELLED, Labels, are_buckets, as_text, encoded, wordnet_ids
+from .tables import is_table_name, listed_labels
 
 MAX_MEMBER_BYTES = 2**30
 _LABEL_KEYS = ("label", "cls", "class")
-_NO_LABEL = -1  # also what published test sets hold
 
 
-class Tars(Collection):
-    def __init__(self, paths: list[Path], labelled: bool) -> None:
-        self._paths = [path.absolute() for path in paths]
+def _zstd(path: Path) -> Any:
+    import pyarrow
 
-        def index(tar: int) -> Findings:
-            path = self._paths[tar]
-            return remembered(f"tar {labelled}", [str(path)], lambda: _index(path, labelled))
-
-        indexes = scanned(index, len(paths))
-        self._digest = hashlib.sha256(b"".join(index["digest"].tobytes() for index in indexes)).hexdigest()
-        self._ends = np.cumsum([len(index["samples"]) for index in indexes])
-        samples = np.concatenate([index["samples"] for index in indexes])
-        self._places, labels = samples[:, :3], samples[:, 3]
-        if not len(labels):
-            raise PipelineError(f"{paths[0]} holds no images. A sample needs a member such as KEY.jpg or KEY.png.")
-        self.labels = labels.clip(0).astype(np.int32)
-        self.names = numbered(int(labels.max()) + 1) or None
-        if self.names and labels.min() == _NO_LABEL:
-            raise PipelineError(
-                f"{self.item_name(int(labels.argmin()))} has no label, though other samples have. "
-                "Give each a KEY.cls, or set data.labelled=false."
-            )
-
-    def digest(self) -> str:
-        return self._digest
-
-    def image(self, index: int) -> Image:
-        path, (_, start, size) = self._path(index), self._places[index]
-        with path.open("rb") as file:
-            file.seek(start)
-            content = file.read(size)
-        if len(content) < size:
-            raise _damaged(path, "it ends early")
-        return decode(io.BytesIO(content))
-
-    def item_name(self, index: int) -> str:
-        with self._path(index).open("rb") as file:
-            file.seek(self._places[index, 0])
-            return f"{self._path(index).name}/{next(_members(file)).name}"
-
-    def _path(self, index: int) -> Path:
-        return self._paths[np.searchsorted(self._ends, index, side="right")]
+    return pyarrow.CompressedInputStream(str(path), "zstd")
 
 
-def _index(path: Path, labelled: bool) -> Findings:
-    """For each sample: where its image's header and content start, the content's size, and the label."""
-    samples, digest = array("q"), hashlib.sha256()
+# tarfile's own streaming, which webdataset uses, checks no checksum and takes a cut between members for the end.
+_DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh[1-9]1AY&SY": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+    b"\\(\xb5/\xfd": _zstd,
+}
+
+
+def is_compressed(path: Path) -> bool:
+    """By content: browsers and servers unpack files without renaming them."""
+    return _decompressor(path) is not None
+
+
+def decompress(path: Path, copy: Path, name: str) -> None:
+    opened = _decompressor(path)
+    assert opened is not None
+    try:
+        with opened(path) as file, copy.open("wb") as out:
+            shutil.copyfileobj(file, out, 2**20)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if getattr(error, "errno", None):
+            raise  # the machine's fault, not the file's
+        raise damaged(name, str(error)) from None
+
+
+def index_tar(path: Path, name: str, labelled: bool, column: str | None, alone: bool) -> Index:
+    """`alone` says that the tar is a whole data set, and so may be an archive of class folders."""
+    places, digest = array("q"), hashlib.sha256()
+    names, texts, tables, bare = [], [], dict[str, tarfile.TarInfo](), True
     with path.open("rb") as file, path.open("rb") as contents:
 
         def read(member: tarfile.TarInfo) -> bytes:
             if member.size > MAX_MEMBER_BYTES:
-                raise PipelineError(f"{path}/{member.name} is over the limit of 1 GiB. Leave it out.")
+                raise PipelineError(f"{name}/{member.name} is over the limit of 1 GiB. Leave it out.")
             contents.seek(member.offset_data)
             return contents.read(member.size)
 
         try:
             for key, group in groupby(_members(file), key=lambda member: _key_and_extension(member)[0]):
                 members = [(_key_and_extension(member)[1], member) for member in group]
+                tables |= {member.name: member for _, member in members if is_table_name(member.name)}
                 images = [member for _, member in members if is_image_name(member.name)]
                 plain = [member for extension, member in members if member in images and "." not in extension]
-                texts = {kind: read(member) for kind, member in members if labelled and kind in ("cls", "json")}
-                label = _label(texts, f"{path}/{key}")
-                if not images and label == _NO_LABEL:
+                sides = {kind: read(member) for kind, member in members if labelled and kind in ("cls", "json")}
+                label = _label(sides, f"{name}/{key}")
+                if not images and label == NO_LABEL:
                     continue
                 if len(plain or images) != 1:
                     raise PipelineError(
-                        f"{path}: the sample {key} has {len(images)} images. It needs one, next to its label, and "
+                        f"{name}: the sample {key} has {len(images)} images. It needs one, next to its label, and "
                         "its key ends at the first dot. `tar --sort=name` keeps a sample's members together."
                     )
                 (image,) = plain or images
-                samples.extend((image.offset, image.offset_data, image.size, label))
+                places.extend((image.offset, image.offset_data, image.size))
                 digest.update(hashlib.sha256(read(image)).digest())
+                names.append(image.name)
+                texts.append(as_text(label))
+                bare = bare and len(members) == 1
         except tarfile.TarError as error:
-            raise _damaged(path, str(error)) from None
-    return {"samples": np.array(samples, np.int64).reshape(-1, 4), "digest": np.frombuffer(digest.digest(), np.uint8)}
+            raise damaged(name, str(error)) from None
+        index = Index(np.array(places, np.int64).reshape(-1, 3), digest.digest(), encoded(texts))
+        if not labelled or not names or (index.labels.values and column is None):
+            return index
+        labels = listed_labels(names, tables, lambda table: io.BytesIO(read(tables[table])), name, column)
+    if labels is not None:
+        return index._replace(labels=labels)
+    if alone and bare and (folders := _class_folders(names, name)):
+        return index._replace(labels=folders, origin="folders")
+    return index._replace(labels=wordnet_ids(names), origin="file names")
+
+
+def member_name(path: Path, header: int) -> str:
+    with path.open("rb") as file:
+        file.seek(header)
+        return next(_members(file)).name
+
+
+def damaged(name: str, problem: str) -> PipelineError:
+    return PipelineError(f"{name} is cut short, damaged or no tar: {problem}. Download or pack it again.")
+
+
+def _decompressor(path: Path) -> Callable[[Path], Any] | None:
+    with path.open("rb") as file:
+        start = file.read(16)
+    return next((opened for magic, opened in _DECOMPRESSORS.items() if re.match(magic, start)), None)
+
+
+def _class_folders(images: list[str], name: str) -> Labels | None:
+    """The first level at which the paths part, if each image lies in a folder there."""
+    start = os.path.commonprefix(images).rfind("/") + 1  # noqa: RUF071
+    folders = encoded(image[start:].partition("/")[0] if "/" in image[start:] else "" for image in images)
+    if folders.codes.min() == NO_LABEL or len(folders.values) > 0.9 * len(images):
+        return None  # a folder for each sample is no class
+    if len(SPLITS.intersection(map(str.lower, folders.values))) > 1:
+        raise PipelineError(
+            f"{name} holds several parts of a data set ({', '.join(sorted(folders.values)[:5])}). Unpack it and give "
+            f"the folder of one, {OR_UNLABELLED}"
+        )
+    return None if are_buckets(folders.values) else folders
 
 
 def _members(file: BinaryIO) -> Iterator[tarfile.TarInfo]:
@@ -131,8 +168,8 @@ def _label(texts: dict[str, bytes], sample: str) -> int:
         else:
             record = json.loads(texts.get("json", b"{}"))
             keys = [key for key in _LABEL_KEYS if key in record] if isinstance(record, dict) else []
-            value = str(record[keys[0]] if keys else _NO_LABEL)
-        if _NO_LABEL <= int(value) < MAX_CLASSES:
+            value = str(record[keys[0]] if keys else NO_LABEL)
+        if NO_LABEL <= int(value) < MAX_CLASSES:
             return int(value)
     except (ValueError, RecursionError):
         pass
@@ -140,7 +177,3 @@ def _label(texts: dict[str, bytes], sample: str) -> int:
         f"The label of {sample} is not a whole number from 0 to {MAX_CLASSES - 1:,}. "
         "Put its number in KEY.cls, or set data.labelled=false."
     )
-
-
-def _damaged(path: Path, problem: str) -> PipelineError:
-    return PipelineError(f"{path} is cut short, damaged or no plain tar: {problem}. Download or pack it again.")

@@ -144,17 +144,14 @@ def test_samples_that_would_be_misread_are_refused(tmp_path, members, message):
     ("given", "message"),
     [
         ("shards/part-{000..003}.tar", r"part-003\.tar does not exist"),
-        ("shards/part-{0..99999999999}.tar", "limit of 100,000 tars"),
+        ("shards/part-{0..99999999999}.tar", "limit of 100,000 shards"),
         ("shards/part-{0.tar", "does not exist"),
-        ("pipe:touch ran", "a URL or a command"),
-        ("s3://bucket/a.tar", "a URL or a command"),
-        ("a.tar.gz", r"Decompress a\.tar\.gz"),
+        ("pipe:touch ran", "is a command"),
         (".", "Did you mean shards"),
     ],
 )
 def test_a_wrong_way_to_name_tars_is_explained(tmp_path, monkeypatch, given, message):
     monkeypatch.chdir(write_shards(tmp_path / "shards").parent)
-    (tmp_path / "a.tar.gz").touch()
     with pytest.raises(PipelineError, match=message):
         source(given)
     assert not (tmp_path / "ran").exists()

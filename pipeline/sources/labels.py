@@ -1,0 +1,104 @@
+"""Labels as a data set writes them, as numbers or as names, and the classes that they stand for."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...models.labels import numbered
+from ..errors import PipelineError
+from .collection import MAX_CLASSES
+
+NO_LABEL = -1  # also what published test sets hold
+OR_UNLABELLED = "or set data.labelled=false."
+
+_WHOLE = re.compile(r"(\d{1,18}|-1)(\.0*)?")  # pandas writes 3.0 in a column that has gaps
+_NO_CLASS = re.compile(r"-?\d+(\.\d*)?(e[-+]?\d+)?|\[.*\]|\{.*\}")
+_WORDNET = re.compile(r".*(?<![A-Za-z0-9])(n\d{8})(?![A-Za-z0-9])[^/]*")
+
+
+class Labels(NamedTuple):
+    values: tuple[str, ...]
+    codes: np.ndarray  # for each item, its place in `values`, or NO_LABEL
+
+
+class Classes(NamedTuple):
+    """The attributes of a `Collection` that have these names."""
+
+    names: tuple[str, ...] | None
+    labels: np.ndarray
+    numbered: bool
+
+
+def as_text(value: object) -> str:
+    """One spelling for a label, whatever the format of its table. Empty where there is no label."""
+    if value is None or value != value:  # NaN
+        return ""
+    text = json.dumps(value, default=str) if isinstance(value, list | dict) else str(value)
+    text = unicodedata.normalize("NFC", " ".join(text.split()))
+    if whole := _WHOLE.fullmatch(text):
+        return "" if int(whole[1]) == NO_LABEL else str(int(whole[1]))
+    return text
+
+
+def encoded(texts: Iterable[str]) -> Labels:
+    places = {"": NO_LABEL}
+    codes = np.fromiter((places.setdefault(text, len(places) - 1) for text in texts), np.int32)
+    return Labels(tuple(places)[1:], codes)
+
+
+def joined(parts: Sequence[Labels]) -> Labels:
+    places: dict[str, int] = {}
+    codes = []
+    for part in parts:
+        new = [places.setdefault(value, len(places)) for value in part.values]
+        codes.append(np.array([*new, NO_LABEL], np.int32)[part.codes])
+    return Labels(tuple(places), np.concatenate(codes))
+
+
+def classes_of(labels: Labels, item_name: Callable[[int], str], remedy: str) -> Classes:
+    """Numbers are kept, and names are numbered in sorted order. `remedy` is for an item that has no label."""
+    values, codes = labels
+    if not values:
+        return Classes(None, np.zeros(len(codes), np.int32), True)
+    if missing := np.count_nonzero(codes == NO_LABEL):
+        more = f"{missing - 1:,} more have none either. " if missing > 1 else ""
+        raise PipelineError(
+            f"{item_name(int(codes.argmin()))} has no label, though other images have. {more}{remedy}, {OR_UNLABELLED}"
+        )
+    if all(value.isdecimal() and int(value) < MAX_CLASSES for value in values):
+        numbers = np.array([int(value) for value in values], np.int32)
+        return Classes(numbered(int(numbers.max()) + 1), numbers[codes], True)
+    if len(values) > MAX_CLASSES or all(map(_NO_CLASS.fullmatch, values)):
+        odd = next(code for code, value in enumerate(values) if not (value.isdecimal() and int(value) < MAX_CLASSES))
+        raise PipelineError(
+            f"The label of {item_name(int((codes == odd).argmax()))}, {values[odd][:40]}, is no class. Give each image "
+            f"one of up to {MAX_CLASSES:,} names or whole numbers from 0 on, {OR_UNLABELLED}"
+        )
+    names = tuple(sorted(values))
+    places = {name: place for place, name in enumerate(names)}
+    return Classes(names, np.array([places[value] for value in values], np.int32)[codes], False)
+
+
+def wordnet_ids(paths: Iterable[str]) -> Labels:
+    """As ImageNet's files are named: n01440764_18.JPEG, ILSVRC2012_val_00000293_n01440764.JPEG."""
+    matches = (_WORDNET.fullmatch(path.rpartition("/")[2]) for path in paths)
+    return encoded(match[1] if match else "" for match in matches)
+
+
+def are_classes(ids: Labels) -> bool:
+    """A few of ImageNet's files among other images do not make a labelled set."""
+    return len(ids.values) > 1 and np.count_nonzero(ids.codes == NO_LABEL) < len(ids.codes) / 2
+
+
+def in_folder_order(folders: Sequence[str]) -> list[str]:
+    numbers = all(name.isdecimal() for name in folders)
+    return sorted(folders, key=lambda name: (int(name) if numbers else 0, name))
+
+
+def are_buckets(folders: Iterable[str]) -> bool:
+    """00000/, 00001/ and so on, which only keep folders small."""
+    return all(re.fullmatch(r"\d{5,}", folder) for folder in folders)

@@ -1,0 +1,133 @@
+"""Tars and parquet files, on a disk or at a URL. Each is indexed once, and its images are then read in any order."""
+
+import hashlib
+import io
+import re
+import unicodedata
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from PIL.Image import Image
+
+from ..errors import PipelineError
+from .collection import Collection
+from .copies import Copies
+from .decoding import decode
+from .index import Index
+from .labels import Classes, are_classes, classes_of, encoded, in_folder_order, joined
+from .memo import Stamp, file_stamp, remembered, scanned
+from .tars import damaged, decompress, index_tar, is_compressed, member_name
+from .urls import download, is_url, shown, url_stamp
+
+_SUFFIX = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst|parquet)$", re.IGNORECASE)
+
+
+def shard_suffix(place: str) -> str:
+    """In lower case. Empty for a path or URL that names no shard."""
+    match = _SUFFIX.search(place.partition("?")[0] if is_url(place) else place) or _SUFFIX.search(place)
+    return match[0].lower() if match else ""
+
+
+class Shard:
+    def __init__(self, place: str, labelled: bool, column: str | None, alone: bool) -> None:
+        self.remote, self.parquet = is_url(place), shard_suffix(place) == ".parquet"
+        self.place = place if self.remote else str(Path(place).absolute())
+        self.name = shown(place)
+        self.in_place = not (self.remote or self.parquet or is_compressed(Path(place)))
+        self._options = labelled, column, alone
+
+    def stamp(self) -> Stamp | None:
+        return url_stamp(self.place) if self.remote else file_stamp([self.place])
+
+    def index(self, stamp: Stamp | None, copies: Copies) -> Index:
+        def read() -> Index:
+            if self.in_place:
+                return index_tar(Path(self.place), self.name, *self._options)
+            return copies.index(self.unpack)
+
+        return Index.of(remembered(f"shard {self._options}", stamp, lambda: read().findings()))
+
+    def unpack(self, copy: Path) -> Index:
+        path = copy.with_name("download") if self.remote else Path(self.place)
+        if self.remote:
+            download(self.place, path)
+        if self.parquet:
+            from .parquet import unpack_parquet  # its libraries take seconds to import
+
+            return unpack_parquet(path, copy, self.name, *self._options[:2])
+        if self.remote and not is_compressed(path):
+            path.replace(copy)
+        else:
+            decompress(path, copy, self.name)
+        return index_tar(copy, self.name, *self._options)
+
+
+class Shards(Collection):
+    def __init__(self, places: list[str], labelled: bool, column: str | None) -> None:
+        self._shards = shards = [Shard(place, labelled, column, len(places) == 1) for place in places]
+        self._copies = Copies()
+        with ThreadPoolExecutor(16) as pool:  # a missing shard is found before any is downloaded
+            stamps = list(pool.map(Shard.stamp, shards))
+        indexes = scanned(lambda shard: shards[shard].index(stamps[shard], self._copies), len(shards))
+        self._digest = hashlib.sha256(b"".join(index.digest for index in indexes)).hexdigest()
+        self._keys = [index.key() for index in indexes]
+        self._ends = np.cumsum([len(index.places) for index in indexes])
+        self._places = np.concatenate([index.places for index in indexes])
+        if not len(self._places):
+            needs = "" if shards[0].parquet else " A sample needs a member such as KEY.jpg or KEY.png."
+            raise PipelineError(f"{shards[0].name} holds no images.{needs}")
+        self.names, self.labels, self.numbered = self._classes(list(indexes))
+
+    def digest(self) -> str:
+        return self._digest
+
+    def image(self, index: int) -> Image:
+        number, (_, start, size) = self._number(index), self._places[index]
+        with self._path(number).open("rb") as file:
+            file.seek(start)
+            content = file.read(size)
+        if len(content) < size:
+            raise damaged(self._shards[number].name, "it ends early")
+        return decode(io.BytesIO(content))
+
+    def item_name(self, index: int) -> str:
+        number, place = self._number(index), int(self._places[index, 0])
+        shard = self._shards[number]
+        inside = f", row {place}" if shard.parquet else f"/{member_name(self._path(number), place)}"
+        return shard.name.rpartition("/")[2] + inside
+
+    def _number(self, index: int) -> int:
+        return int(np.searchsorted(self._ends, index, side="right"))
+
+    def _path(self, number: int) -> Path:
+        shard = self._shards[number]
+        return Path(shard.place) if shard.in_place else self._copies.path(self._keys[number], shard.unpack, shard.name)
+
+    def _classes(self, indexes: list[Index]) -> Classes:
+        classes = partial(classes_of, item_name=self.item_name)
+        if indexes[0].origin == "folders":
+            values, codes = indexes[0].labels
+            places = {name: place for place, name in enumerate(in_folder_order(values))}
+            names = tuple(unicodedata.normalize("NFC", name) for name in places)
+            return Classes(names, np.array([places[value] for value in values], np.int32)[codes], False)
+        if all(index.origin == "file names" for index in indexes if len(index.places)):
+            ids = joined([index.labels for index in indexes])
+            return classes(ids if are_classes(ids) else encoded([""] * len(ids.codes)), remedy="Remove it")
+        labels = joined([it.labels if it.origin == "data" else encoded([""] * len(it.places)) for it in indexes])
+        parquet = self._shards[0].parquet
+        found = classes(labels, remedy="Give it one, set data.label_column" if parquet else "Give each a KEY.cls")
+        declared = indexes[0].declared
+        for shard, index in zip(self._shards, indexes, strict=True):
+            if index.declared != declared:
+                raise PipelineError(
+                    f"{shard.name} and {self._shards[0].name} name their classes differently. Give the files of one "
+                    "data set."
+                )
+        if found.names and declared and len(found.names) > len(declared):
+            raise PipelineError(
+                f"{self.item_name(int(found.labels.argmax()))} has the label {len(found.names) - 1}, but its file "
+                f"names only {len(declared):,} classes. Write the data set again."
+            )
+        return found._replace(names=declared) if found.names and declared else found
