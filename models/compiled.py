@@ -12,11 +12,21 @@ log = logging.getLogger(__name__)
 LEAST_VALUES = 2**21
 """Below this many activations, compiling takes longer than it is likely to save."""
 
+MOST_SHAPES = 2**16
+"""In effect no limit. Past torch's own, of 8, a function runs uncompiled, and FlexAttention builds the full matrix."""
+
 
 @cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     _announce()
-    return torch.compile(function, dynamic=False)
+    fast = torch.compile(function, dynamic=False)
+
+    def call(*arguments: Any, **options: Any) -> Any:
+        # For each call: the setting belongs to a thread, and activation checkpointing calls from autograd's.
+        with torch._dynamo.config.patch(recompile_limit=MOST_SHAPES, accumulated_recompile_limit=MOST_SHAPES):
+            return fast(*arguments, **options)
+
+    return call
 
 
 @cache

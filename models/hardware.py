@@ -2,6 +2,7 @@
 
 import logging
 import os
+import subprocess
 from functools import cache
 
 import torch
@@ -13,7 +14,42 @@ TUNED_CUDA = "XYZFLOW_TUNED_CUDA"
 
 
 def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    if problem := unusable_gpu():
+        _warn_once(f"Running on the CPU. {problem} To choose the CPU, set compute.device=cpu.")
+    return torch.device("cpu")
+
+
+def unusable_gpu() -> str | None:
+    """Where CUDA is not available: why torch cannot use an NVIDIA GPU that is there, and what to install."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (gpu := _nvidia_gpu()):
+        return None
+    builds = "see https://pytorch.org/get-started/locally."
+    found = f"This machine has {gpu}, but torch {torch.__version__} cannot use it"
+    if torch.version.cuda is None:
+        return f"{found}, since it is built without CUDA. Install a CUDA build of torch: {builds}"
+    return (
+        f"{found}: it is built for CUDA {torch.version.cuda}, for which the driver is most likely too old. Update the "
+        f"driver, or install a build of torch for the CUDA version that nvidia-smi shows, or an older one: {builds}"
+    )
+
+
+@cache
+def _nvidia_gpu() -> str | None:
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        # torch counts through the driver's management library, which answers even where CUDA does not start.
+        return "a GPU" if torch.cuda.device_count() else None
+    first = listing.strip().partition("\n")[0]
+    return f"a GPU ({first.replace(', ', ', driver ')})" if first else None
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def best_dtype(device: torch.device) -> torch.dtype:

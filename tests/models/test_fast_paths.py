@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from torch.nn.functional import gelu, linear, scaled_dot_product_attention
 
 from xyzflow.models import attention, products
 from xyzflow.models.cache import KVCache
+from xyzflow.models.compiled import compiled
 from xyzflow.models.context import Context
 from xyzflow.models.grid import Grid
 from xyzflow.models.hardware import TUNED_CUDA, best_dtype, can_fuse, tuned_cuda
@@ -34,13 +37,25 @@ def test_the_sampler_compiles_as_one_graph_with_static_shapes(random_network):
     def sample(noise, labels):
         return result(rollout(network, CALLS, cache, noise, labels))
 
-    compiled = torch.compile(sample, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    fast = torch.compile(sample, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     for labels in LABELS, LABELS.flip(0):
         noise = GRID.split(torch.randn(2, *GRID.shape))
-        torch.testing.assert_close(compiled(noise, labels), sample(noise, labels))
+        torch.testing.assert_close(fast(noise, labels), sample(noise, labels))
     (graph,) = graphs
     values = [node.meta.get("example_value") for node in graph.graph.nodes]
     assert {type(side) for value in values if isinstance(value, torch.Tensor) for side in value.shape} == {int}
+
+
+def test_a_ninth_shape_is_compiled_too_in_any_thread(monkeypatch):
+    graphs = []
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
+    double = compiled(lambda x: 2 * x)
+    with ThreadPoolExecutor(1) as other_thread:
+        for size in [*range(2, 14)] * 2:
+            assert other_thread.submit(double, torch.ones(size)).result().sum() == 2 * size
+    assert len(graphs) == 12
 
 
 @torch.no_grad()
