@@ -25,7 +25,13 @@ START_PATIENCE = 600.0  # seconds; a cold network file system makes imports this
 Process = subprocess.Popen[bytes]
 
 
-def spawn(module: str, arguments: Sequence[str], environment: Mapping[str, str], output: IO[bytes] | None) -> Process:
+def spawn(
+    module: str,
+    arguments: Sequence[str],
+    environment: Mapping[str, str],
+    output: IO[bytes] | None,
+    pass_fds: Sequence[int] = (),
+) -> Process:
     """In a session of its own, so that Ctrl-C reaches the parent alone, which then stops things in order."""
     # -P keeps the current folder's modules from shadowing those of libraries.
     command = [sys.executable, "-P", "-m", f"{__package__}.tether", str(os.getpid()), module, *arguments]
@@ -35,12 +41,16 @@ def spawn(module: str, arguments: Sequence[str], environment: Mapping[str, str],
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=output,
+        pass_fds=pass_fds,
         start_new_session=True,
     )
 
 
-def stop(processes: Sequence[Process], grace: float = GRACE) -> None:
-    """SIGTERM, and SIGKILL for what is left of them and their descendants after `grace` or a second Ctrl-C."""
+def stop(processes: Sequence[Process], grace: float, together: bool = False) -> None:
+    """SIGTERM, and SIGKILL for what is left of them and their descendants after `grace` or a second Ctrl-C.
+
+    Processes that write a checkpoint `together` have none left to write once one of them has ended.
+    """
     family = []
     for process in processes:
         with suppress(psutil.NoSuchProcess, ProcessLookupError):
@@ -49,7 +59,9 @@ def stop(processes: Sequence[Process], grace: float = GRACE) -> None:
                 os.killpg(process.pid, signal.SIGTERM)
     try:
         deadline = time.monotonic() + grace
-        while any(map(_alive, family)) and time.monotonic() < deadline:
+        while any(map(_may_end, family)) and time.monotonic() < deadline:
+            if together and any(process.poll() is not None for process in processes):
+                deadline = min(deadline, time.monotonic() + GRACE)
             time.sleep(0.05)
     finally:
         for member in family:
@@ -59,9 +71,10 @@ def stop(processes: Sequence[Process], grace: float = GRACE) -> None:
             process.wait()
 
 
-def _alive(process: psutil.Process) -> bool:
+def _may_end(process: psutil.Process) -> bool:
+    """A suspended process would never act on SIGTERM."""
     with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return process.is_running() and process.status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_STOPPED)
     return False
 
 
@@ -91,8 +104,9 @@ class Service:
         environment: Mapping[str, str],
         log: Path,
         hint: str = "",
+        grace: float = GRACE + 10,
     ) -> None:
-        self.name, self.log, self.hint = name, log, hint
+        self.name, self.log, self.hint, self.grace = name, log, hint, grace
         with log.open("wb") as output:
             self.process = spawn(module, arguments, {"PYTHONUNBUFFERED": "1", **environment}, output)
 
@@ -100,7 +114,7 @@ class Service:
         return self
 
     def __exit__(self, *_: object) -> None:
-        stop([self.process], GRACE + 10)  # a worker first gives its flows their own grace
+        stop([self.process], self.grace)
 
     def check(self) -> None:
         if self.process.poll() is not None:

@@ -2,11 +2,12 @@
 
 import json
 import logging
+import os
 import signal
 import sys
-import tempfile
 import time
-from pathlib import Path
+from contextlib import ExitStack
+from io import FileIO
 from typing import Any
 
 import torch
@@ -18,8 +19,10 @@ from ..pipeline.runner import Outcome, run_stage, standings
 from ..pipeline.stopping import STOPPED
 from ..pipeline.tracking import FlowRun
 from ..pipeline.tracking.redaction import redacted
+from ..storage.scratch import scratch
 from .children import Process, spawn, stop
 from .logs import relay
+from .tether import allow
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +48,8 @@ def uses_gpus(job: Job) -> bool:
 
 
 def launch(name: str, job: Job, flow_run: FlowRun | None = None, shards: range | None = None) -> Outcome:
-    count = job.config.compute.processes
+    count, grace = job.config.compute.processes, job.config.compute.grace_period
+    allow(grace)
     if count == 1 or not has_work(name, job):
         return run_stage(name, job, flow_run=flow_run, shards=shards)
     request = {
@@ -62,39 +66,47 @@ def launch(name: str, job: Job, flow_run: FlowRun | None = None, shards: range |
         "NCCL_SOCKET_IFNAME": LOOPBACK,
         "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
     }
-    with tempfile.TemporaryDirectory(prefix="xyzflow-ranks-") as folder:
-        Path(folder, "request.json").write_text(json.dumps(request))
-        reports = _Reports(Path(folder))
+    with scratch() as folder, _Reports() as reports:
+        (folder / "request.json").write_text(json.dumps(request))
         ranks: list[Process] = []
         try:
             for rank in map(str, range(count)):
-                ranks.append(spawn(f"{__package__}.rank", [folder], shared | {"RANK": rank, "LOCAL_RANK": rank}, None))
+                pipe, environment = reports.new_pipe(), shared | {"RANK": rank, "LOCAL_RANK": rank}
+                ranks.append(spawn(f"{__package__}.rank", [str(folder), str(pipe)], environment, None, [pipe]))
             while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
                 time.sleep(0.1)
                 reports.read()
         finally:
-            stop(ranks)
+            stop(ranks, grace, together=True)
             reports.read()
     return reports.outcome(codes)
 
 
-class _Reports:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._offsets: dict[Path, int] = {}
+class _Reports(ExitStack):
+    """The ranks' log lines and endings. They come through pipes, so that a rank can also report a full disk."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pipes: list[FileIO] = []
+        self._unfinished: dict[int, bytes] = {}
         self._endings: dict[int, dict[str, Any]] = {}
 
+    def new_pipe(self) -> int:
+        """The end that the next rank writes to."""
+        ours, theirs = os.pipe()
+        self.callback(os.close, theirs)
+        os.set_blocking(ours, False)
+        self._pipes.append(self.enter_context(FileIO(ours)))
+        return theirs
+
     def read(self) -> None:
-        for path in self._folder.glob("*.jsonl"):
-            with path.open("rb") as file:
-                file.seek(self._offsets.get(path, 0))
-                while (line := file.readline()).endswith(b"\n"):
-                    self._offsets[path] = file.tell()
-                    report = json.loads(line)
-                    if "message" in report:
-                        relay(report["level"], report["message"])
-                    else:
-                        self._endings[int(path.stem)] = report
+        for rank, pipe in enumerate(self._pipes):
+            *lines, self._unfinished[rank] = (self._unfinished.get(rank, b"") + (pipe.read() or b"")).split(b"\n")
+            for report in map(json.loads, lines):
+                if "message" in report:
+                    relay(report["level"], report["message"])
+                else:
+                    self._endings[rank] = report
 
     def outcome(self, codes: list[int | None]) -> Outcome:
         """`codes` are from before the rest were stopped. The first failure is the cause: the others lose a peer."""

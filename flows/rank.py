@@ -1,11 +1,13 @@
-"""One of the processes that `launch` starts. It reports in a file of JSON lines, and imports no Prefect."""
+"""One of the processes that `launch` starts. It reports in JSON lines through a pipe, and imports no Prefect."""
 
 import json
 import logging
 import os
 import sys
+import tempfile
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,19 +20,28 @@ from ..pipeline.job import Job
 from ..pipeline.ranks import PATIENCE
 from ..pipeline.runner import run_stage
 from ..pipeline.tracking import FlowRun
+from ..pipeline.watchdog import watchdog
+from ..storage.scratch import is_full_disk
 from .children import exit_on_sigterm
+from .tether import allow
 
 
 class Reporter(logging.Handler):
-    def __init__(self, folder: Path, rank: int) -> None:
+    def __init__(self, pipe: int, rank: int) -> None:
         super().__init__(logging.INFO if rank == 0 else logging.WARNING)
-        self.file = (folder / f"{rank}.jsonl").open("a", buffering=1)
+        self.pipe = pipe
         self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
 
     def report(self, **content: Any) -> None:
-        self.file.write(json.dumps(content) + "\n")
+        line = json.dumps(content).encode() + b"\n"
+        with suppress(BrokenPipeError):  # the launcher has died, and a checkpoint is still to be written
+            while line:
+                line = line[os.write(self.pipe, line) :]
 
     def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.CRITICAL:  # the watchdog's, which then ends the process
+            self.report(error=record.getMessage(), time=time.time())
+            return
         self.report(level=record.levelno, message=record.getMessage())
         try:
             print(self.format(record), file=sys.stderr, flush=True)  # a progress bar replaces sys.stderr
@@ -38,29 +49,41 @@ class Reporter(logging.Handler):
             self.handleError(record)
 
 
-def main(folder: Path) -> int:
+def meeting_place(folder: Path, count: int) -> distributed.Store:
+    """A file, since torchrun's rendezvous listens on every interface."""
+    store = distributed.FileStore(str(folder / "rendezvous"), count)
+    store.set_timeout(PATIENCE)  # NCCL's first collective waits here, and a store that is handed in keeps its own
+    return store
+
+
+def main(folder: Path, pipe: int) -> int:
     request, rank = json.loads((folder / "request.json").read_bytes()), int(os.environ["RANK"])
-    reporter, log = Reporter(folder, rank), logging.getLogger("xyzflow")
+    reporter, log = Reporter(pipe, rank), logging.getLogger("xyzflow")
     log.addHandler(reporter)
     log.setLevel(logging.INFO)
     try:
+        job, count = Job.open(*request["job"]), int(os.environ["WORLD_SIZE"])
+        allow(job.config.compute.grace_period)
         if request["gpu"]:
             torch.cuda.set_device(rank)
-        # Through a file, since torchrun's rendezvous listens on every interface.
         distributed.init_process_group(
             "nccl" if request["gpu"] else "gloo",
-            store=distributed.FileStore(str(folder / "rendezvous"), int(os.environ["WORLD_SIZE"])),
+            store=meeting_place(folder, count),
             timeout=PATIENCE,
-            world_size=int(os.environ["WORLD_SIZE"]),
+            world_size=count,
             rank=rank,
         )
+        watchdog(job.config.compute.timeout)
         shards = range(*request["shards"]) if request["shards"] else None
         flow_run = FlowRun(*request["flow_run"]) if request["flow_run"] else None
-        outcome = run_stage(request["stage"], Job.open(*request["job"]), flow_run=flow_run, shards=shards)
+        outcome = run_stage(request["stage"], job, flow_run=flow_run, shards=shards)
     except USER_ERRORS as error:
         reporter.report(error=str(error), time=time.time())
         return 1
     except Exception as error:
+        if is_full_disk(error):
+            reporter.report(error=_full_disk(error, request["job"][1]), time=time.time())
+            return 1
         cause = f"Process {rank} failed with {type(error).__name__}: {error}"
         reporter.report(error=cause, time=time.time(), traceback=traceback.format_exc())
         return 1
@@ -69,6 +92,13 @@ def main(folder: Path) -> int:
     return 0
 
 
+def _full_disk(error: Exception, workdir: str) -> str:
+    return (
+        f"A disk is full: {error}. Free some space in the work directory {workdir} or the temporary folder "
+        f"{tempfile.gettempdir()}, or set TMPDIR to a larger disk, and run the same command again to go on."
+    )
+
+
 if __name__ == "__main__":
     with exit_on_sigterm():
-        sys.exit(main(Path(sys.argv[1])))
+        sys.exit(main(Path(sys.argv[1]), int(sys.argv[2])))

@@ -11,7 +11,15 @@ import threading
 import time
 
 GRACE = 25.0
-"""Seconds between SIGTERM and SIGKILL. A Prefect worker and Slurm both allow 30."""
+"""Seconds between SIGTERM and SIGKILL for a process that has no checkpoint to write."""
+
+_grace = GRACE
+
+
+def allow(seconds: float) -> None:
+    """Sets the time that this process has to end, should its parent die."""
+    global _grace
+    _grace = seconds
 
 
 def follow(parent: int) -> None:
@@ -23,13 +31,15 @@ def follow(parent: int) -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
         send(signal.SIGTERM)
-        time.sleep(GRACE)
+        time.sleep(_grace)
         send(signal.SIGKILL)
 
     threading.Thread(target=watch, name="tether", daemon=True).start()
 
 
 if __name__ == "__main__":
-    follow(int(sys.argv[1]))
+    from . import tether  # as `__main__` this file is a second copy, which `allow` would not reach
+
+    tether.follow(int(sys.argv[1]))
     del sys.argv[:2]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

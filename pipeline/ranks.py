@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -11,14 +11,17 @@ import torch
 from torch import Tensor, distributed
 
 from ..models.allocator import keep_freed_memory
-from ..models.hardware import best_device, best_dtype
+from ..models.hardware import best_device, best_dtype, unusable_gpu
 from .config.compute import Compute
 from .errors import PipelineError
+from .watchdog import watchdog
 
 T = TypeVar("T")
 
 PATIENCE = timedelta(hours=24)
-"""Ranks wait for one another while the first prepares data or scores samples."""
+"""Ranks wait for one another while the first prepares data or scores samples. The watchdog ends a vain wait."""
+
+_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")  # gloo has no class for these
 
 
 class Ranks:
@@ -26,7 +29,8 @@ class Ranks:
         from accelerate import PartialState
 
         if compute.device == "cuda" and not torch.cuda.is_available():
-            raise PipelineError("compute.device is cuda, but torch finds no GPU. Install a CUDA build, or use auto.")
+            advice = unusable_gpu() or "Install a CUDA build, or use auto."
+            raise PipelineError(f"compute.device is cuda, but torch finds no GPU. {advice}")
         on_cpu = compute.device == "cpu" or best_device().type == "cpu"
         if on_cpu:
             keep_freed_memory()
@@ -38,6 +42,7 @@ class Ranks:
         self.dtype: torch.dtype = (
             best_dtype(self.device) if compute.precision == "auto" else getattr(torch, compute.precision)
         )
+        self._watchdog = watchdog(compute.timeout) if self.count > 1 else None
 
     @property
     def first(self) -> bool:
@@ -54,10 +59,9 @@ class Ranks:
         mine = self.share(count, size)
         return [np.arange(start, min(start + size, mine.stop)) for start in mine[::size]]
 
-    @contextmanager
-    def in_step(self) -> Iterator[None]:
+    def in_step(self) -> AbstractContextManager[None]:
         """Around a training step, in which no rank has a reason to keep the others waiting."""
-        yield
+        return self._watchdog.step() if self._watchdog else nullcontext()
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
@@ -65,7 +69,8 @@ class Ranks:
     def sum(self, tensor: Tensor) -> Tensor:
         """In place."""
         if self.count > 1:
-            distributed.all_reduce(tensor)
+            with self._collective():
+                distributed.all_reduce(tensor)
         return tensor
 
     def gather(self, value: T) -> list[T]:
@@ -73,7 +78,8 @@ class Ranks:
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
-        distributed.all_gather_object(values, value)
+        with self._collective():
+            distributed.all_gather_object(values, value)
         return values
 
     def agree(self, value: T) -> T:
@@ -82,3 +88,17 @@ class Ranks:
 
     def wait(self) -> None:
         self.gather(None)
+
+    @contextmanager
+    def _collective(self) -> Iterator[None]:
+        assert self._watchdog is not None
+        try:
+            with self._watchdog.collective():
+                yield
+        except RuntimeError as error:
+            if not any(text in str(error) for text in _LOST_PEER):
+                raise
+            raise PipelineError(
+                f"Rank {self.index} lost its connection to a rank that has ended. That one's output has the cause. "
+                "Run the same command again to go on."
+            ) from error

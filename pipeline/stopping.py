@@ -9,6 +9,9 @@ from typing import Any
 STOPPED = 128 + signal.SIGTERM
 """The exit status after such a stop by SIGTERM."""
 
+CHECKPOINT_GRACE = 300.0
+"""Seconds for such a stop, unless `compute.grace_period` is set. Huge's 19 GB take 190 s at 100 MB/s."""
+
 
 class StopRequest:
     asked = False

@@ -2,7 +2,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from .section import BatchSize, Section, Whole
+from ..stopping import CHECKPOINT_GRACE
+from .section import BatchSize, Real, Section, Whole
 
 
 class Compute(Section):
@@ -14,3 +15,5 @@ class Compute(Section):
     micro_batch: BatchSize | None = Field(None, description="Samples a process holds at once; gradients accumulate")
     recompute: bool = Field(False, description="Activation checkpointing: less memory, a third more time")
     fan_out: Whole = Field(1, ge=1, le=1024, description="Prefect runs that share generation, or a study")
+    grace_period: Real = Field(CHECKPOINT_GRACE, ge=0, le=86_400, description="Seconds from SIGTERM to SIGKILL")
+    timeout: Real = Field(300.0, ge=1, le=86_400, description="Seconds that a process may be silent, or stall a step")

@@ -1,6 +1,11 @@
+import errno
+import json
 import os
 import signal
+import sys
+import tempfile
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -8,11 +13,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from xyzflow.flows import rank as rank_module
+from xyzflow.flows.children import spawn, stop
 from xyzflow.flows.fan_out import ranges
 from xyzflow.flows.launch import launch
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.job import Job
+from xyzflow.pipeline.ranks import PATIENCE
 from xyzflow.pipeline.runner import run_stage, standings
+from xyzflow.storage.errors import StorageError
 
 ON_CPU = ["compute.device=cpu", "compute.precision=float32"]
 
@@ -79,6 +88,96 @@ def test_a_killed_process_is_named_and_the_other_ends(workdir, terminal):
     with pytest.raises(PipelineError, match="Process 1 was killed by SIGKILL"):
         launch("teacher", job)
     assert ranks() == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("frozen", ["0", "1"])
+def test_a_frozen_process_is_named_and_the_stage_stops_running(workdir, terminal, frozen):
+    job = two(workdir, "teacher.steps=1000000", "compute.timeout=15", f"teacher.lr=0.00{frozen}7")
+    artifact = standings(job, "teacher")["teacher"].artifact
+
+    def freeze():
+        terminal.until(lambda: artifact.status().done)
+        next(rank for rank in ranks() if rank.environ()["RANK"] == frozen).suspend()
+
+    threading.Thread(target=freeze, daemon=True).start()
+    with pytest.raises(PipelineError, match=f"No answer for 15 s from rank {frozen} on "):
+        launch("teacher", job)
+    assert ranks() == [] and artifact.status().state == "partial"
+
+
+SLOW_TO_SAVE = """
+import os, pathlib, signal, sys, time
+folder = pathlib.Path(sys.argv[1])
+signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), (folder / "saved").touch(), sys.exit(143)))
+(folder / f"ready-{os.environ['RANK']}").touch()
+time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(("grace", "saved"), [(0.1, False), (60, True)])
+def test_the_grace_period_decides_whether_a_slow_checkpoint_is_finished(
+    workdir, terminal, tmp_path, monkeypatch, grace, saved
+):
+    (tmp_path / "slow_to_save.py").write_text(SLOW_TO_SAVE)
+
+    def stand_in(_module, _arguments, environment, *_):
+        path = os.pathsep.join([str(tmp_path), *sys.path])
+        process = spawn("slow_to_save", [str(tmp_path)], environment | {"PYTHONPATH": path}, None)
+        terminal.until((tmp_path / f"ready-{environment['RANK']}").exists)
+        if environment["RANK"] == "1":
+            stop([process], 0)
+            raise KeyboardInterrupt
+        return process
+
+    monkeypatch.setattr("xyzflow.flows.launch.spawn", stand_in)
+    with pytest.raises(KeyboardInterrupt):
+        launch("teacher", two(workdir, "teacher.steps=21", f"compute.grace_period={grace}"))
+    assert (tmp_path / "saved").exists() == saved
+
+
+def test_an_orphan_is_killed_after_its_own_grace_period(tmp_path):
+    (tmp_path / "deaf.py").write_text(
+        "import signal, time\nfrom xyzflow.flows.tether import allow\n"
+        "signal.signal(signal.SIGTERM, signal.SIG_IGN)\nallow(0.2)\nprint(flush=True)\ntime.sleep(20)"
+    )
+    parent = (
+        "import os, sys; os.fork() or os.execv(sys.executable, [*sys.argv[1:4], str(os.getppid()), 'deaf']); input()"
+    )
+    command = [sys.executable, "-c", parent, sys.executable, "-m", "xyzflow.flows.tether"]
+    with psutil.Popen(command, cwd=tmp_path, stdin=-1, stdout=-1) as process:
+        process.stdout.readline()
+        process.kill()
+        started = time.monotonic()
+        process.stdout.read()  # until the orphan has closed it
+    assert time.monotonic() - started < 10
+
+
+def test_the_ranks_wait_at_their_meeting_place_as_long_as_in_a_collective(tmp_path):
+    assert rank_module.meeting_place(tmp_path, 1).timeout == PATIENCE
+
+
+def test_a_full_temporary_folder_is_named(workdir, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    job = two(workdir, "teacher.steps=21")
+    monkeypatch.setattr(os, "mkdir", full)
+    with pytest.raises(StorageError, match=f"{tempfile.gettempdir()} is full"):
+        launch("teacher", job)
+
+
+def test_a_full_disk_in_a_rank_is_reported_without_a_traceback(workdir, tmp_path, monkeypatch):
+    (tmp_path / "request.json").write_text(json.dumps({"job": ["smoke", workdir, ON_CPU], "gpu": False}))
+    monkeypatch.setattr(rank_module, "meeting_place", lambda *_: Path("/dev/full").write_text("x"))
+    monkeypatch.setattr(rank_module.logging, "getLogger", rank_module.logging.Logger)
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    ours, theirs = os.pipe()
+    assert rank_module.main(tmp_path, theirs) == 1
+    monkeypatch.undo()
+    report = json.loads(os.read(ours, 10_000))
+    assert "A disk is full" in report["error"] and workdir in report["error"] and "traceback" not in report
 
 
 @pytest.mark.parametrize("parts", [1, 2, 3, 7, 50])
