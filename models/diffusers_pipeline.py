@@ -14,7 +14,7 @@ from .autoencoder import Autoencoder
 from .component import settings
 from .errors import ModelError
 from .labels import Labels, label_indices
-from .model import Guidance, Model
+from .model import Guidance, Model, Steps
 from .model_folder import from_record, optional_keys, to_record
 from .noise import MAX_SEED, starting_noise
 from .transformer import Transformer
@@ -89,29 +89,27 @@ class XYZFlowPipeline(DiffusionPipeline):
     @torch.no_grad()
     def __call__(
         self,
-        class_labels: Labels | int | str | None = None,
+        class_labels: Labels | None = None,
         *,
         batch_size: int | None = None,
         generator: Generators = None,
         latents: Tensor | None = None,
-        num_inference_steps: int | Sequence[int] | None = None,
-        guidance_scale: Guidance | None = None,
+        num_inference_steps: Steps | None = None,
+        guidance_scale: Guidance | str | None = None,
         output_type: str = "pil",
         return_dict: bool = True,
     ) -> ImagePipelineOutput | tuple[Any]:
         """Draw one image for each of `class_labels`, or `batch_size` images from a model without classes.
 
         `latents` is the starting noise. `num_inference_steps` and `guidance_scale`, a number or one for each patch,
-        are by default the model's own.
+        are by default the model's own. A student also takes the total of a schedule that it was trained for.
         """
         if output_type not in OUTPUT_TYPES:
             raise ModelError(f"output_type is one of {', '.join(OUTPUT_TYPES)}, not {output_type!r}.")
         model = self._model()
         labels = _labels(class_labels, batch_size, model.classes)
         noise = _noise(generator, len(labels), model.grid.shape) if latents is None else latents
-        steps = num_inference_steps
-        schedule = [steps] * model.grid.patches if isinstance(steps, int) else steps
-        images: Any = model.sample_latents(labels, noise, schedule=schedule, guidance=guidance_scale)
+        images: Any = model.sample_latents(labels, noise, schedule=num_inference_steps, guidance=guidance_scale)
         if output_type != "latent":
             images = model.decode(images) / 255
             images = images.to(self.device) if output_type == "pt" else images.permute(0, 2, 3, 1).numpy()

@@ -2,14 +2,14 @@
 
 import difflib
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from .errors import ModelError
 
-Labels = Sequence[int | str] | Tensor
+Labels = int | str | Sequence[int | str] | Tensor
 
 
 def numbered(count: int) -> tuple[str, ...]:
@@ -18,9 +18,14 @@ def numbered(count: int) -> tuple[str, ...]:
 
 
 def label_indices(labels: Labels, classes: Sequence[str]) -> Tensor:
-    """A name matches in any case and with _ as a space, whole or as one of its comma-separated synonyms."""
+    """A name matches in any case and with _ as a space, whole or as one of its comma-separated synonyms.
+
+    One text, such as "3,7", lists several labels, unless it is the whole name of a class.
+    """
     items = labels.tolist() if hasattr(labels, "tolist") else labels
-    if isinstance(items, str | int):
+    if isinstance(items, str):
+        items = [items] if _plain(items) in map(_plain, classes) else [*filter(str.strip, items.split(","))]
+    elif not isinstance(items, Iterable):
         items = [items]
     return torch.tensor([_index(label, classes) for label in items], dtype=torch.long)
 

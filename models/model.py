@@ -1,7 +1,7 @@
 """A network with all that it needs to draw images."""
 
-import math
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from .arguments import numbers, whole_number
 from .autoencoder import Autoencoder
 from .context import Context
 from .errors import ModelError
@@ -26,6 +27,7 @@ from .schedule import Schedule
 from .transformer import Transformer
 
 Guidance = float | Sequence[float]
+Steps = int | str | Sequence[int] | Schedule
 
 BATCH_TOKENS = 16384
 """Unless told otherwise, sampling goes in batches of this many tokens: 64 images at the paper's size."""
@@ -82,19 +84,18 @@ class Model:
         labels: Labels,
         seed: int = 0,
         *,
-        schedule: Sequence[int] | Schedule | None = None,
-        guidance: Guidance | None = None,
+        schedule: Steps | None = None,
+        guidance: Guidance | str | None = None,
         batch_size: int | None = None,
     ) -> Tensor:
         """One image a label, uint8, (N, C, H, W), on the CPU. Image i depends on its label, the seed and i alone."""
-        indices = self._labels(labels)
-        size = self._batch_size(batch_size)
+        indices, seed = self._labels(labels), whole_number(seed, "seed")
+        size, steps = self._batch_size(batch_size), self._schedule(schedule)
         images = []
         for start in range(0, len(indices), size):
             batch = indices[start : start + size]
             noise = starting_noise("sample", seed, range(start, start + len(batch)), self.grid.shape)
-            latents = self.sample_latents(batch, noise, schedule=schedule, guidance=guidance, batch_size=size)
-            images.append(self.decode(latents))
+            images.append(self.decode(self._latents(batch, noise, steps, guidance)))
         return torch.cat(images)
 
     def sample_latents(
@@ -102,8 +103,8 @@ class Model:
         labels: Labels,
         noise: Tensor,
         *,
-        schedule: Sequence[int] | Schedule | None = None,
-        guidance: Guidance | None = None,
+        schedule: Steps | None = None,
+        guidance: Guidance | str | None = None,
         batch_size: int | None = None,
     ) -> Tensor:
         """From `noise` to latents, both (N, C, h, w). `guidance` is a number, or one a patch."""
@@ -113,9 +114,12 @@ class Model:
                 f"For {len(indices)} labels the noise must be {(len(indices), *self.grid.shape)}, "
                 f"not {tuple(noise.shape)}."
             )
-        size = self._batch_size(batch_size)
+        size, steps = self._batch_size(batch_size), self._schedule(schedule)
         batches = zip(indices.split(size), noise.split(size), strict=True)
-        latents = torch.cat([self.grid.join(result(self.trajectory(*batch, schedule, guidance))) for batch in batches])
+        return torch.cat([self._latents(*batch, steps, guidance) for batch in batches])
+
+    def _latents(self, labels: Tensor, noise: Tensor, schedule: Schedule, guidance: Guidance | str | None) -> Tensor:
+        latents = self.grid.join(result(self.trajectory(labels, noise, schedule, guidance)))
         return latents.clamp(-1, 1) if self.bounded else latents
 
     @torch.no_grad()
@@ -124,7 +128,7 @@ class Model:
         labels: Tensor,
         noise: Tensor,
         schedule: Sequence[int] | Schedule | None = None,
-        guidance: Guidance | None = None,
+        guidance: Guidance | str | None = None,
     ) -> Trajectory:
         """Every state of one batch."""
         calls, weights = plan(self.schedule_of(schedule), self.context), self._guidance(guidance)
@@ -143,9 +147,31 @@ class Model:
         return indices
 
     def _batch_size(self, asked: int | None) -> int:
-        if asked is not None and asked < 1:
+        if asked is None:
+            return max(1, BATCH_TOKENS // self.grid.side**2)
+        if (size := whole_number(asked, "batch size")) < 1:
             raise ModelError(f"The batch size must be at least 1, not {asked}.")
-        return asked or max(1, BATCH_TOKENS // self.grid.side**2)
+        return size
+
+    def _schedule(self, asked: Steps | None) -> Schedule:
+        """A user's schedule. One number applies to every patch, unless it is the total of a student's training."""
+        trained = [self.schedule.steps, *self.more_schedules] if self.is_student else []
+        if not (asked is None or isinstance(asked, Schedule)):
+            asked = tuple(whole_number(count, "number of steps") for count in numbers(asked, "schedule"))
+            if len(asked) == 1:
+                each, totals = asked * self.grid.patches, [steps for steps in trained if (sum(steps),) == asked]
+                asked = totals[0] if totals and each not in trained else each
+        schedule = self.schedule_of(asked)
+        if trained and schedule.steps not in trained:
+            known = " and ".join(",".join(map(str, steps)) for steps in trained)
+            if self.network.step_embedding is not None and not self.more_schedules:
+                known += " and for further schedules that it does not record"
+            warnings.warn(
+                f"Sampling at {schedule}, {sum(schedule.steps)} steps in all, but this student was trained for "
+                f"{known}. Another schedule may give worse images. To train for one, set student.more_schedules.",
+                stacklevel=3,
+            )
+        return schedule
 
     def schedule_of(self, asked: Sequence[int] | Schedule | None) -> Schedule:
         if asked is None:
@@ -162,7 +188,7 @@ class Model:
             return Schedule.uniform(asked)
         return Schedule.snapped(asked, self.teacher_times)
 
-    def _guidance(self, asked: Guidance | None) -> tuple[float, ...] | None:
+    def _guidance(self, asked: Guidance | str | None) -> tuple[float, ...] | None:
         weights = per_patch(self.guidance if asked is None else asked, self.grid.patches)
         if all(weight == 1 for weight in weights):
             return None
@@ -171,8 +197,8 @@ class Model:
         return weights
 
 
-def per_patch(guidance: Guidance, patches: int) -> tuple[float, ...]:
-    weights = torch.as_tensor(guidance, dtype=torch.float64).flatten().tolist()
-    if len(weights) not in (1, patches) or not all(map(math.isfinite, weights)):
+def per_patch(guidance: Guidance | str, patches: int) -> tuple[float, ...]:
+    weights = numbers(guidance, "guidance")
+    if len(weights) not in (1, patches):
         raise ModelError(f"Guidance is one number, or one for each of the {patches} patches, not {guidance}.")
-    return tuple(weights * (patches // len(weights)))
+    return weights * (patches // len(weights))

@@ -24,4 +24,7 @@ def new_folder(out: Path) -> Iterator[Path]:
             yield draft
             draft.rename(target)
     except (OSError, SafetensorError) as error:
-        raise ModelError(f"Could not write {out} ({error}). Free some space, or name another folder.") from error
+        raise ModelError(
+            f"Could not write {out} ({getattr(error, 'strerror', None) or error}). Check the free space and the "
+            f"permissions in {out.absolute().parent}, or name another folder."
+        ) from error

@@ -19,7 +19,7 @@ OUTLINE = (255, 140, 0)
 
 
 def denoising(
-    model: Model, labels: Labels, seed: int = 0, guidance: Guidance | None = None, columns: int | None = None
+    model: Model, labels: Labels, seed: int = 0, guidance: Guidance | str | None = None, columns: int | None = None
 ) -> bytes:
     """It ends on the images of `model.sample`."""
     indices = label_indices(labels, model.classes)
@@ -34,7 +34,7 @@ def denoising(
 
 
 def _frames(
-    model: Model, labels: torch.Tensor, seed: int, guidance: Guidance | None, columns: int | None
+    model: Model, labels: torch.Tensor, seed: int, guidance: Guidance | str | None, columns: int | None
 ) -> Iterator[Image.Image]:
     grid, steps = model.grid, model.schedule.steps
     trajectory = model.trajectory(
@@ -44,8 +44,7 @@ def _frames(
     moves = [(patch, step) for patch, count in enumerate(steps) for step in range(1, count + 1)]
 
     def frame(caption: str, patch: int | None) -> Image.Image:
-        images = model.decode(grid.join(canvas))
-        tiles = enlarged(images if images.shape[1] == 3 else images[:, :1], SMALLEST_TILE)
+        tiles = enlarged(model.decode(grid.join(canvas)), SMALLEST_TILE)
         if patch is not None:
             _outline(tiles, patch, grid.side // grid.cell)
         return _captioned(picture_grid(tiles, columns), caption)

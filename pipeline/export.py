@@ -8,13 +8,9 @@ from ..models.errors import ModelError
 from ..models.model import Model
 from ..models.model_folder import EXPORTED
 from ..models.new_folder import new_folder
-from ..models.repository import is_url
-from ..storage.artifacts import Workdir
 from ..storage.documents import damaged
-from ..storage.folder import Folder
-from ..storage.manifest import Manifest
 from .export_card import Measurement, model_card
-from .model_source import reachable
+from .model_source import finished_stage, reachable, require_images, workdir_of
 from .report import RESULTS, Results
 
 
@@ -23,10 +19,7 @@ def export(model: str | os.PathLike[str], out: str | os.PathLike[str]) -> None:
         raise ModelError("OUT must be a local folder. Export there, and upload it afterwards.")
     with new_folder(Path(out).expanduser()) as folder, reachable(model) as source:
         loaded = Model.load(source)
-        if loaded.autoencoder is None and loaded.grid.channels not in (1, 3):
-            raise ModelError(
-                f"{model} makes latents and has no autoencoder, so it cannot draw. Import its teacher with --vae."
-            )
+        require_images(loaded, model)
         card = model_card(loaded, _measurements(os.fspath(model)), Path(out).resolve().name)
 
         from ..models.diffusers_pipeline import XYZFlowPipeline  # after the checks: diffusers takes seconds to import
@@ -41,22 +34,17 @@ def export(model: str | os.PathLike[str], out: str | os.PathLike[str]) -> None:
 
 def _measurements(model: str) -> list[Measurement]:
     """For each extractor and reference, the largest finished evaluation of these very weights."""
-    local = Path(model).expanduser()
-    if not (is_url(model) or local.is_dir()):
+    if (stage := finished_stage(model)) is None:
         return []
-    folder = Folder(model if is_url(model) else local.resolve())
-    manifest = Manifest.read(folder)
-    if manifest is None or not manifest.complete:
-        return []
+    folder, manifest = stage
     for name, expected in manifest.files.items():  # damaged weights must not leave with good figures
         if problem := folder.problem(name, expected):
             raise damaged(folder, name, problem)
-    location = str(folder).removesuffix(f"/{manifest.stage}/{folder.name}")
-    if location == str(folder):
-        return []  # a copy, away from its work directory
+    if (workdir := workdir_of(folder, manifest)) is None:
+        return []
 
     found = []
-    for evaluation in Workdir(location).artifacts("evaluate"):
+    for evaluation in workdir.artifacts("evaluate"):
         models = evaluation.settings.get("evaluate.models", {})
         names = [name for name, row in models.items() if row["model"] == manifest.digest and name != "undistilled"]
         if names and evaluation.complete:

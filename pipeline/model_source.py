@@ -3,11 +3,15 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from ..models.errors import ModelError
+from ..models.model import Model
 from ..models.model_folder import DESCRIPTION, EXPORTED
 from ..models.repository import Source, is_url
+from ..storage.artifacts import Workdir
 from ..storage.folder import Folder
+from ..storage.manifest import Manifest
 
 
 @contextmanager
@@ -21,3 +25,27 @@ def reachable(source: Source) -> Iterator[Source]:
         raise ModelError(f"{folder} is not a model: it has no {DESCRIPTION}. `xyzflow status WORKDIR` lists models.")
     with folder.local() as path:
         yield path
+
+
+def require_images(model: Model, source: Source) -> None:
+    if model.autoencoder is None and model.grid.channels not in (1, 3):
+        raise ModelError(
+            f"{source} makes latents of {model.grid.channels} channels and has no autoencoder to turn them into "
+            "images. Give its teacher one (for xAR, `xyzflow import-xar --vae`), or call `sample_latents` in Python."
+        )
+
+
+def finished_stage(source: str) -> tuple[Folder, Manifest] | None:
+    """Where the model is the output of a stage, its folder and manifest."""
+    local = Path(source).expanduser()
+    if not (is_url(source) or local.is_dir()):
+        return None
+    folder = Folder(source if is_url(source) else local.resolve())
+    manifest = Manifest.read(folder)
+    return (folder, manifest) if manifest is not None and manifest.complete else None
+
+
+def workdir_of(folder: Folder, manifest: Manifest) -> Workdir | None:
+    """None for a copy, away from its work directory."""
+    location = str(folder).removesuffix(f"/{manifest.stage}/{folder.name}")
+    return None if location == str(folder) else Workdir(location)

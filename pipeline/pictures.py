@@ -4,11 +4,17 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn.functional import pad
+
+from ..storage.errors import StorageError
+from ..storage.folder import Folder
+from ..storage.scratch import is_full_disk
+from .errors import PipelineError
 
 log = logging.getLogger(__name__)
 
@@ -47,3 +53,16 @@ def showcase_labels(classes: int, image_size: int) -> tuple[list[int], int]:
         columns = classes * (columns // classes)
         return [column % classes for column in range(columns)] * rows, columns
     return [column * classes // columns for column in range(columns)] * rows, columns
+
+
+def write_picture(out: Path, content: bytes) -> None:
+    """Whole or not at all, so a failure leaves an earlier file as it was."""
+    target = out.expanduser().resolve()
+    if target.exists() and not target.is_file():
+        raise PipelineError(f"Cannot write {out}: it is not a file. Choose another --out.")
+    try:
+        Folder(target.parent).write(target.name, content)
+    except StorageError as error:
+        cause = getattr(error.__cause__, "strerror", error)
+        remedy = f"Free some space in {target.parent}, or choose" if is_full_disk(error) else "Choose"
+        raise PipelineError(f"Cannot write {out}: {cause}. {remedy} another --out.") from error

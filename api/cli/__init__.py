@@ -7,6 +7,7 @@ import sys
 import typer
 
 from ..pipeline.errors import USER_ERRORS
+from ..storage.scratch import is_full_disk
 from . import bench, models, stages, studies, workdir
 
 app = typer.Typer(
@@ -40,3 +41,10 @@ def main() -> None:
         app(prog_name="xyzflow")
     except USER_ERRORS as error:
         sys.exit(f"Error: {error}")
+    except Exception as error:
+        if not is_full_disk(error):
+            raise
+        sys.exit(
+            f"Error: A disk is full ({error}). Free some space where this command writes, or in the temporary folder "
+            f"{os.environ.get('TMPDIR') or '/tmp'}, and run it again: finished work is kept."
+        )

@@ -1,5 +1,7 @@
 """Commands on models and samples."""
 
+import io
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +20,7 @@ def sample(
     labels: Annotated[str | None, Option(help="Class numbers or names, such as 3,7. By default a spread.")] = None,
     seed: int = 0,
     repeat: Annotated[int, Option(min=1, max=1000, help="Images for each label.")] = 1,
-    guidance: Annotated[float | None, Option(help="For a teacher; a student has it built in.")] = None,
+    guidance: Annotated[str | None, Option(metavar="W", help="A teacher's: one number, or one a patch.")] = None,
     out: Annotated[Path, Option(help="The picture to write. A .gif shows every step.")] = Path("grid.png"),
 ) -> None:
     """Draw images into one picture."""
@@ -28,27 +30,27 @@ def sample(
         raise PipelineError(f"--out must end in .png, .jpg, .webp or .gif, unlike {out}.")
     from .. import load
     from ..models.hardware import best_device, best_dtype
+    from ..models.labels import label_indices
     from ..pipeline.animation import denoising
-    from ..pipeline.pictures import picture_grid, showcase_labels
+    from ..pipeline.guidance_note import guidance_note
+    from ..pipeline.model_source import require_images
+    from ..pipeline.pictures import picture_grid, showcase_labels, write_picture
 
     device = best_device()
     loaded = load(model, device, best_dtype(device))
+    require_images(loaded, model)
     if labels is None:
-        spread, columns = showcase_labels(len(loaded.classes), loaded.image_size)
-        asked: list[int | str] = list(spread)
+        asked, columns = showcase_labels(len(loaded.classes), loaded.image_size)
     else:
-        asked = [label for label in labels.split(",") if label.strip()]
+        asked = label_indices(labels, loaded.classes).tolist()
         columns = len(asked) if repeat > 1 and len(asked) > 1 else 0
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        if kind == "GIF":
-            out.write_bytes(denoising(loaded, asked * repeat, seed, guidance, columns))
-        else:
-            picture_grid(loaded.sample(asked * repeat, seed, guidance=guidance), columns).save(out)
-    except OSError as error:
-        raise PipelineError(
-            f"Cannot write {out}: {error.strerror or error} ({error.filename}). Choose another --out."
-        ) from None
+    if not loaded.is_student:
+        print(guidance_note(loaded, model, guidance), file=sys.stderr)
+    if kind == "GIF":
+        write_picture(out, denoising(loaded, asked * repeat, seed, guidance, columns))
+    else:
+        picture_grid(loaded.sample(asked * repeat, seed, guidance=guidance), columns).save(file := io.BytesIO(), kind)
+        write_picture(out, file.getvalue())
     print(out)
 
 

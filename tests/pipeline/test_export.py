@@ -1,5 +1,6 @@
 import runpy
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from diffusers import DiffusionPipeline
 from markdown_it import MarkdownIt
 
 import xyzflow
+from xyzflow.models.autoencoder import Autoencoder
 from xyzflow.models.errors import ModelError
 from xyzflow.pipeline.export import export
 from xyzflow.pipeline.job import Job
@@ -90,6 +92,32 @@ def test_save_pretrained_writes_an_export_again(model, pipeline, tmp_path):
     pipeline.save_pretrained(tmp_path)
     assert torch.equal(pixels(from_pretrained(tmp_path), [1], generator=seeded(0)), model.sample([1]))
     assert torch.equal(xyzflow.load(tmp_path).sample([1]), model.sample([1]))
+
+
+def test_a_students_own_total_is_its_own_schedule_and_another_number_warns(model, pipeline):
+    assert torch.equal(pixels(pipeline, [1], generator=seeded(0), num_inference_steps=8), model.sample([1]))
+    with pytest.warns(UserWarning, match="12 steps in all, but this student was trained for 3,2,2,1"):
+        pipeline([1], num_inference_steps=3)
+
+
+@pytest.mark.filterwarnings("error:Sampling at")
+def test_bounds_and_further_schedules_survive_export_and_save_pretrained(tmp_path):
+    model = replace(small.model(), bounded=True, more_schedules=((1, 1, 1, 1),))
+    from_pretrained(exported(model, tmp_path)).save_pretrained(tmp_path / "again")
+    latents = from_pretrained(tmp_path / "again")([1], num_inference_steps=1, output_type="latent").images
+    assert latents.abs().max() == 1
+    assert xyzflow.load(tmp_path / "again").description == model.description
+
+
+@pytest.mark.parametrize("levels", [2, 5])
+def test_a_model_knows_the_side_of_its_images(levels):
+    from diffusers import AutoencoderKL
+
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * levels, "up_block_types": ["UpDecoderBlock2D"] * levels}
+    model = small.model(channels=4)
+    assert model.image_size == 8
+    model.autoencoder = Autoencoder(AutoencoderKL(**blocks, block_out_channels=[4] * levels, norm_num_groups=2))
+    assert model.image_size == model.sample([0]).shape[-1]
 
 
 def test_a_grey_teacher_without_classes_exports_too(tmp_path):
