@@ -13,18 +13,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from .documents import KEY_LENGTH, content_hash, damaged
-from .errors import DamageError, StorageError
+from .errors import DamageError, NewerFormatError, StorageError
 from .folder import Folder, fingerprint
-from .leases import LEASES, Lease, in_turn
+from .leases import LEASES, WORK, Lease, in_turn
 from .manifest import MANIFEST, Manifest
-from .shards import STORE, Shards, is_store
+from .ownership import CHECKPOINTS, STAGES, is_artifact, is_store
+from .shards import STORE, Shards
 
-__all__ = ["Artifact", "Manifest", "Status", "Workdir"]
+__all__ = ["CHECKPOINTS", "WORK", "Artifact", "Manifest", "Status", "Workdir"]
 
 log = logging.getLogger(__name__)
 
-CHECKPOINTS = "checkpoints"
-WORK = "work"  # the lease of whoever is making the artifact
 _WORKDIR = "{workdir}"  # stands for the work directory in a recorded error
 
 State = Literal["complete", "partial", "running", "failed"]
@@ -52,16 +51,43 @@ class Workdir:
 
     def artifacts(self, stage: str | None = None) -> list[Artifact]:
         """Oldest first. One whose manifest is damaged comes last, without settings, and its status says so."""
-        stages = [stage] if stage else filter(re.compile(r"[\w-]+").fullmatch, self.folder.list())
         found = []
-        for name in stages:
-            for key in filter(re.compile(f"[0-9a-f]{{{KEY_LENGTH}}}").fullmatch, (self.folder / name).list()):
-                try:
-                    if manifest := Manifest.read(self.folder / name / key):
-                        found.append(((0, manifest.created), Artifact(self.folder, name, key, manifest.settings)))
-                except DamageError:
+        for name, key in self._places(stage):
+            folder = self.folder / name / key
+            try:
+                if (manifest := Manifest.read(folder)) and manifest.stage == name:
+                    found.append(((0, manifest.created), Artifact(self.folder, name, key, manifest.settings)))
+            except DamageError:
+                if is_artifact(folder, name):
                     found.append(((1, ""), Artifact(self.folder, name, key, {})))
+            except NewerFormatError:  # other programs count their versions too
+                if is_artifact(folder, name):
+                    raise
         return [artifact for _, artifact in sorted(found, key=lambda pair: pair[0])]
+
+    def strangers(self) -> list[Folder]:
+        """The folders that have an artifact's place and a manifest.json, but no sign that XYZFlow made them."""
+        ours = {artifact.folder for artifact in self.artifacts()}
+        folders = (self.folder / name / key for name, key in self._places())
+        return [folder for folder in folders if folder not in ours and folder.exists(MANIFEST)]
+
+    def require(self) -> None:
+        """Refuse a folder that holds other things, and no work of XYZFlow's."""
+        if not self.folder.exists():
+            raise StorageError(f"{self} does not exist. Give the work directory of a run.")
+        begun = (is_artifact(self.folder / name / key, name) for name, key in self._places())
+        if self.folder.list() and not any(begun):
+            raise StorageError(
+                f"{self} is not a work directory: no stage has run in it. Nothing was changed. "
+                "Give the --workdir of a run."
+            )
+
+    def _places(self, stage: str | None = None) -> Iterator[tuple[str, str]]:
+        """The stage and key of every folder that is named as an artifact is."""
+        for name in [stage] if stage else filter(STAGES.__contains__, self.folder.list()):
+            for key, size in (self.folder / name).entries().items():
+                if size is None and re.fullmatch(f"[0-9a-f]{{{KEY_LENGTH}}}", key):
+                    yield name, key
 
 
 class Artifact:
@@ -194,7 +220,7 @@ class Artifact:
 
     def _shards(self, manifest: Manifest) -> Shards | None:
         # Only in a complete artifact is a lost description damage. Otherwise the next run writes it again.
-        present = is_store(self.folder) if manifest.complete else self.folder.exists(STORE)
+        present = is_store(self.folder, self.stage) and (manifest.complete or self.folder.exists(STORE))
         return Shards.open(self.folder) if present else None
 
     def _reached(self, manifest: Manifest) -> int | None:

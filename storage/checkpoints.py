@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import json
 import logging
-import re
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .deletion import delete_files
 from .documents import read_document, write_document
 from .errors import DamageError, StorageError
 from .folder import Folder, fingerprint
 from .leases import in_turn
+from .ownership import METADATA, STEP, checkpoint_files
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 log = logging.getLogger(__name__)
 
-METADATA = "checkpoint.json"
 PART_BYTES = 128 * 2**20  # tensors pass through host memory a part at a time
 
 
@@ -44,6 +44,10 @@ class Checkpoints:
         """The steps that have a checkpoint, in rising order."""
         return [step for step in self._begun() if self.at(step).exists(METADATA)]
 
+    def files(self, step: int) -> dict[str, int]:
+        """What XYZFlow wrote for a step. The metadata comes first, so that a kill while deleting leaves no damage."""
+        return checkpoint_files(self.folder, self.at(step).name)
+
     def save(self, step: int, tensors: dict[str, Tensor], meta: dict[str, Any]) -> None:
         """Write a checkpoint, and then prune those before it down to `keep` in all."""
         from safetensors.torch import save
@@ -63,13 +67,12 @@ class Checkpoints:
                     del part, data
             except StorageError:
                 if target.is_local:  # give a full disk its space back
-                    for name in files:
-                        target.remove(name)
+                    delete_files(target, files)
                 raise
             write_document(target, METADATA, {"step": step, "files": files, "meta": meta})
-            for name in set(target.list()) - {METADATA, *files}:
-                with suppress(StorageError):  # they go with the rest when this step is pruned
-                    target.remove(name)
+            current = {f"{target.name}/{name}" for name in (METADATA, *files)}
+            with suppress(StorageError):  # they go with the rest when this step is pruned
+                delete_files(self.folder, self.files(step).keys() - current)
             self._damaged.discard(step)
             sound = [other for other in self.steps() if other <= step and other not in self._damaged]
             for old in [*self._damaged, *sound[: -self.keep]]:
@@ -100,13 +103,13 @@ class Checkpoints:
 
     def _prune(self, step: int) -> None:
         try:
-            self.at(step).remove(METADATA)  # first, so that a kill leaves leftovers rather than damage
-            self.at(step).remove()
+            delete_files(self.folder, self.files(step))
         except StorageError as error:  # NFS keeps a file that is still mapped; the next save tries again
             log.warning("An old checkpoint stays for now. %s", error)
 
     def _begun(self) -> list[int]:
-        return sorted(int(match[1]) for name in self.folder.list() if (match := re.fullmatch(r"step-(\d+)", name)))
+        folders = (name for name, size in self.folder.entries().items() if size is None)
+        return sorted(int(match[1]) for name in folders if (match := STEP.fullmatch(name)))
 
     def _metadata(self, step: int) -> dict[str, Any]:
         try:

@@ -7,6 +7,7 @@ import fcntl
 import os
 import secrets
 import shutil
+import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -131,12 +132,32 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
             temporary.discard()
 
 
+def _read_range(path: str, start: int, length: int) -> bytes:
+    descriptor, piece = os.open(path, os.O_RDONLY), b""
+    try:
+        # A read also stops short before a bad block, and only the next one reports the error.
+        while len(piece) < length and (more := os.pread(descriptor, length - len(piece), start + len(piece))):
+            piece += more
+        return piece
+    finally:
+        os.close(descriptor)
+
+
 class Disk:
     """What a Folder needs of a file system, by absolute path. `Remote` is its twin."""
 
     def exists(self, path: str) -> bool:
-        with explained("read", path):
-            return Path(path).exists()
+        return self._stat(path) is not None
+
+    def size_of(self, path: str) -> int | None:
+        found = self._stat(path)
+        return found.st_size if found and stat.S_ISREG(found.st_mode) else None
+
+    def _stat(self, path: str) -> os.stat_result | None:
+        """Path.exists would take some failures for absence."""
+        with explained("read", path), suppress(FileNotFoundError, NotADirectoryError):
+            return Path(path).stat()
+        return None
 
     def read(self, paths: Sequence[str]) -> list[bytes]:
         contents = []
@@ -145,20 +166,16 @@ class Disk:
                 contents.append(Path(path).read_bytes())
         return contents
 
-    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]], must_exist: bool) -> list[bytes]:
         pieces = []
         for path, start, length in ranges:
             try:
-                descriptor = os.open(path, os.O_RDONLY)
-                try:
-                    pieces.append(os.pread(descriptor, length, start))
-                finally:
-                    os.close(descriptor)
-            except FileNotFoundError:
+                pieces.append(_read_range(path, start, length))
+            except OSError as error:
+                if must_exist or not isinstance(error, FileNotFoundError):
+                    with explained("read", path):
+                        raise
                 pieces.append(b"")
-            except OSError:
-                with explained("read", path):
-                    raise
         return pieces
 
     def write(self, path: str, data: bytes) -> None:
@@ -184,3 +201,11 @@ class Disk:
                 shutil.rmtree(target)
             else:
                 target.unlink()
+
+    def remove_file(self, path: str) -> None:
+        with explained("remove", path):
+            Path(path).unlink(missing_ok=True)
+
+    def remove_if_empty(self, path: str) -> None:
+        with suppress(OSError):
+            Path(path).rmdir()

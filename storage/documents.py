@@ -8,7 +8,7 @@ import re
 import shlex
 from typing import Any
 
-from .errors import DamageError, MissingError, StorageError
+from .errors import DamageError, MissingError, NewerFormatError
 from .folder import Folder
 
 VERSION = 1
@@ -39,10 +39,10 @@ def parse_document(folder: Folder, name: str, data: bytes) -> dict[str, Any]:
         content = json.loads(data)
         version, checksum = content.pop("version"), content.pop("checksum", None)
         newer = version > VERSION
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise damaged(folder, name, "is unreadable") from None
     if newer:
-        raise StorageError(
+        raise NewerFormatError(
             f"{folder / name} has format version {version}, and this XYZFlow reads up to {VERSION}. Upgrade XYZFlow."
         )
     if version != VERSION or checksum != content_hash(content):

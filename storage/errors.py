@@ -8,3 +8,7 @@ class MissingError(StorageError):
 
 class DamageError(StorageError):
     """Stored bytes are not the ones that were written. `xyzflow verify --repair` removes them."""
+
+
+class NewerFormatError(StorageError):
+    """A file gives a version of its format that this XYZFlow does not know."""

@@ -10,13 +10,14 @@ import re
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from .disk import TEMPORARY, Disk, explained, sweep
-from .errors import DamageError, StorageError
+from .errors import DamageError, MissingError, StorageError
 from .remote import CREDENTIALS, Remote
+from .scratch import using_tmpdir
 
 _BLOCK = 32 * 2**20
 _NAME_BEFORE_HOST = {"abfs", "abfss", "az", "sftp", "ssh"}  # container@account or user@host: no secret
@@ -83,6 +84,18 @@ class Folder:
     def exists(self, name: str = "") -> bool:
         return self._system.exists(self._at(name))
 
+    def size_of(self, name: str) -> int | None:
+        """A file's bytes, or None where there is no such file. It takes one look, and no listing."""
+        return self._system.size_of(self._at(name))
+
+    def link_on_the_way_to(self, name: str) -> Path | None:
+        """The first symbolic link between this folder and the file, which may itself be one."""
+        if not self.is_local:
+            return None
+        way = [self.path / part for part in (*reversed(Path(name).parents[:-1]), name)]
+        with explained("read", self._at(name)):
+            return next((path for path in way if path.is_symlink()), None)
+
     def read(self, name: str) -> bytes:
         """Raises MissingError where there is no such file."""
         return self.read_all([name])[0]
@@ -93,7 +106,8 @@ class Folder:
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> builtins.list[bytes]:
         """(name, start, length) each, fetched together. A piece is short where its file is short or missing."""
-        return self._system.read_ranges([(self._at(name), start, length) for name, start, length in ranges])
+        located = [(self._at(name), start, length) for name, start, length in ranges]
+        return self._system.read_ranges(located, must_exist=False)
 
     def write(self, name: str, data: bytes) -> None:
         """Atomic and durable. Makes the folders above the file."""
@@ -133,6 +147,13 @@ class Folder:
         """Remove a file, or a folder with all it holds. It need not exist."""
         self._system.remove(self._at(name))
 
+    def remove_file(self, name: str) -> None:
+        """Remove one file, and never a folder. It need not exist."""
+        self._system.remove_file(self._at(name))
+
+    def remove_if_empty(self, name: str = "") -> None:
+        self._system.remove_if_empty(self._at(name))
+
     def sweep(self) -> None:
         """Remove what killed writers left half written. An object store shows no such files."""
         if self.is_local:
@@ -149,10 +170,10 @@ class Folder:
             return shutil.disk_usage(next(path for path in (self.path, *self.path.parents) if path.exists())).free
 
     def fingerprint(self, name: str) -> dict[str, Any]:
-        """`fingerprint` of a file's bytes, read in blocks. A missing file counts as empty."""
+        """`fingerprint` of a file's bytes, read in blocks. Raises MissingError where there is no such file."""
         digest, size = hashlib.sha256(), 0
         while True:
-            (block,) = self.read_ranges([(name, size, _BLOCK)])
+            (block,) = self._system.read_ranges([(self._at(name), size, _BLOCK)], must_exist=True)
             digest.update(block)
             size += len(block)
             if len(block) < _BLOCK:
@@ -160,8 +181,9 @@ class Folder:
 
     def problem(self, name: str, expected: dict[str, Any]) -> str | None:
         """How a file differs from its recorded fingerprint, if it does. While it is amended, `previous` serves too."""
-        found = self.fingerprint(name)
-        if not found["bytes"] and not self.exists(name):
+        try:
+            found = self.fingerprint(name)
+        except MissingError:
             return "is missing"
         if found == expected.get("previous"):
             return None
@@ -184,10 +206,12 @@ class Folder:
         if isinstance(self._system, Disk):
             yield self.path
             return
-        with tempfile.TemporaryDirectory(prefix="xyzflow-") as directory:
-            for name in self.files({*exclude, "leases"}):
-                self._system.get(self._at(name), Path(directory, name))
-            yield Path(directory)
+        with ExitStack() as stack:
+            with using_tmpdir():  # not around the caller's block, which may fill another disk
+                directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="xyzflow-")))
+                for name in self.files({*exclude, "leases"}):
+                    self._system.get(self._at(name), directory / name)
+            yield directory
 
 
 def fingerprint(data: bytes) -> dict[str, Any]:

@@ -13,13 +13,14 @@ import json
 import logging
 import os
 import random
+import re
 import secrets
 import socket
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -27,12 +28,16 @@ from urllib.parse import quote
 from .disk import LockedFile, explained, is_locked
 from .errors import MissingError, StorageError
 from .folder import Folder
+from .scratch import using_tmpdir
 
 log = logging.getLogger(__name__)
 
 LEASES = "leases"
+WORK = "work"  # the lease of whoever is making, repairing or deleting an artifact
+ANNOUNCEMENT = re.compile(r".+@(shared|alone)@[0-9a-f]{16}")
 HEARTBEAT = 15.0  # seconds
 EXPIRY = 90.0
+LONGEST_PAUSE = 20.0
 
 _jitter = random.SystemRandom()  # rivals may share a seed, and the caller's random state is not ours to advance
 
@@ -53,11 +58,15 @@ class Lease:
 
     def anyone_else(self) -> bool:
         """Whether any other lease in the folder, on any name, has a live holder."""
-        return any(self._holder(file) for file in self._folder.list() if file != self._file)
+        return any(self._holder(file) for file in self._announcements() if file != self._file)
 
     def acquire(self) -> str | None:
         """Take the lease and return None, or return who holds it."""
-        while not (rival := self._rival()):
+        attempts = backing_off()
+        while True:
+            next(attempts)
+            if rival := self._rival():
+                return rival
             self._announce()
             try:
                 contested = self._rival()
@@ -67,8 +76,6 @@ class Lease:
             if not contested:
                 return None
             self.release()
-            time.sleep(_jitter.uniform(0, 0.05))
-        return rival
 
     def release(self) -> None:
         if self._folder.is_local:
@@ -78,7 +85,7 @@ class Lease:
         self._released.set()
         try:
             self._heart.join()
-            self._folder.remove(self._file)
+            self._folder.remove_file(self._file)
         except StorageError as error:
             self._lock.close()  # the unlocked token tells this machine that the holder is gone
             log.warning("The lease is left to lapse. %s", error)
@@ -87,7 +94,7 @@ class Lease:
 
     def sweep(self) -> None:
         """Remove the announcements of the dead, whatever they held."""
-        for file in self._folder.list():
+        for file in self._announcements():
             if self._holder(file) is None:
                 self._forget(file)
 
@@ -103,8 +110,11 @@ class Lease:
         """A newcomer removes a lapsed announcement. Among shared holders that displaces nobody."""
         return not (self._folder.is_local or self._shared or self._folder.exists(self._file))
 
+    def _announcements(self) -> list[str]:
+        return [file for file in self._folder.list() if ANNOUNCEMENT.fullmatch(file)]
+
     def _others(self) -> list[str]:
-        return [file for file in self._folder.list() if file.startswith(self._prefix) and file != self._file]
+        return [file for file in self._announcements() if file.startswith(self._prefix) and file != self._file]
 
     def _rival(self) -> str | None:
         for file in self._others():
@@ -116,14 +126,15 @@ class Lease:
         return None
 
     def _forget(self, file: str) -> None:
-        self._folder.remove(file)
+        self._folder.remove_file(file)
         with suppress(OSError):  # the token may be another user's
             self._lock_path(file).unlink()
 
     def _lock_path(self, file: str) -> Path:
         if self._folder.is_local:
             return self._folder.path / file
-        return Path(tempfile.gettempdir(), f"xyzflow-lease-{file.rpartition('@')[2]}")
+        with using_tmpdir():
+            return Path(tempfile.gettempdir(), f"xyzflow-lease-{file.rpartition('@')[2]}")
 
     def _holder(self, file: str) -> str | None:
         locked, path = None, self._lock_path(file)
@@ -145,7 +156,7 @@ class Lease:
     def _announce(self) -> None:
         self._file = f"{self._prefix}{'shared' if self._shared else 'alone'}@{secrets.token_hex(8)}"
         path = self._lock_path(self._file)
-        with explained("write", path.parent):
+        with nullcontext() if self._folder.is_local else using_tmpdir(), explained("write", path.parent):
             path.parent.mkdir(parents=True, exist_ok=True)
             self._lock = LockedFile(path.parent)
             try:
@@ -183,13 +194,31 @@ def _note() -> dict[str, Any]:
     return {"pid": os.getpid(), "host": socket.gethostname(), "heartbeat": time.time()}
 
 
-@contextmanager
-def in_turn(folder: Folder, name: str) -> Iterator[None]:
-    """Wait for the lease, and hold it for the block."""
-    lease = Lease(folder, name)
-    while lease.acquire():
-        time.sleep(_jitter.uniform(0.005, 0.05))
-    try:
+def backing_off() -> Iterator[None]:
+    """Yields at once, and then after ever longer random pauses, so that rivals spread out until one gets through.
+
+    Two attempts collide when they overlap, so the pauses are measured in attempts, which take longer on a slow store.
+    """
+    window = 0.01
+    while True:
+        started = time.monotonic()
         yield
+        attempt = time.monotonic() - started
+        window = min(2 * max(window, attempt), max(100 * attempt, 0.5), LONGEST_PAUSE)
+        time.sleep(_jitter.uniform(0, window))
+
+
+@contextmanager
+def in_turn(folder: Folder, name: str, unless: Callable[[], object] = lambda: False) -> Iterator[bool]:
+    """Wait for the lease, and hold it for the block. As soon as `unless` is true, yields False without it."""
+    lease = Lease(folder, name)
+    for _ in backing_off():
+        if unless():
+            yield False
+            return
+        if lease.acquire() is None:
+            break
+    try:
+        yield True
     finally:
         lease.release()

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from .documents import read_document, write_document
+from .documents import damaged, read_document, write_document
 from .folder import Folder
 
 MANIFEST = "manifest.json"
@@ -28,7 +28,10 @@ class Manifest:
     @classmethod
     def read(cls, folder: Folder) -> Manifest | None:
         content = read_document(folder, MANIFEST)
-        return None if content is None else cls(**content)
+        try:
+            return None if content is None else cls(**content)
+        except TypeError:
+            raise damaged(folder, MANIFEST, "is not a manifest") from None
 
     def write(self, folder: Folder) -> None:
         write_document(folder, MANIFEST, asdict(self))

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from .disk import TEMPORARY, explained
 from .errors import MissingError, StorageError
+from .scratch import is_full_disk
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -39,8 +40,17 @@ def _describe(error: Exception) -> str:
     return re.sub(r"(?<=://)[^/\s]*@|\?\S*=\S*", "", str(error) or type(error).__name__).rstrip(".")
 
 
+def _s3_answer(error: BaseException) -> tuple[int | None, str | None]:
+    """The HTTP status and S3's error code. s3fs gives one errno, EINVAL, to 416 and to some thirty other answers."""
+    response = getattr(error.__cause__, "response", None)
+    if not isinstance(response, dict):
+        return None, None
+    return response.get("ResponseMetadata", {}).get("HTTPStatusCode"), response.get("Error", {}).get("Code")
+
+
 def _is_denial(error: Exception) -> bool:
-    return isinstance(error, PermissionError) or "Credential" in type(error).__name__
+    bad_token = _s3_answer(error)[1] in ("InvalidToken", "TokenRefreshRequired")
+    return bad_token or isinstance(error, PermissionError) or "Credential" in type(error).__name__
 
 
 def _is_lasting(error: Exception) -> bool:
@@ -99,25 +109,31 @@ class Remote:
                 return result
 
     def exists(self, url: str) -> bool:
+        return self._info(url) is not None  # fs.exists says False in an outage
+
+    def size_of(self, url: str) -> int | None:
+        info = self._info(url)
+        return info["size"] if info and info["type"] == "file" else None
+
+    def _info(self, url: str) -> dict[str, Any] | None:
         try:
-            self._call("read", url, lambda fs, path: fs.info(path))  # fs.exists says False in an outage
+            return self._call("read", url, lambda fs, path: fs.info(path))
         except MissingError:
-            return False
-        return True
+            return None
 
     def read(self, urls: Sequence[str]) -> list[bytes]:
         # With a start, an object comes in one request, and so from one version of it.
         return self._ranges([(url, 0, None) for url in urls], must_exist=True)
 
-    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
-        return self._ranges([(url, start, start + length) for url, start, length in ranges], must_exist=False)
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]], must_exist: bool) -> list[bytes]:
+        return self._ranges([(url, start, start + length) for url, start, length in ranges], must_exist)
 
     def _ranges(self, ranges: Sequence[tuple[str, int, int | None]], must_exist: bool) -> list[bytes]:
         def read(fs: Any, _: str) -> list[bytes]:
             urls, starts, ends = map(list, zip(*ranges, strict=True))
             pieces = fs.cat_ranges([fs._strip_protocol(url) for url in urls], starts, ends, on_error="return")
             for piece in pieces:
-                past_the_end = isinstance(piece, OSError) and piece.errno == errno.EINVAL
+                past_the_end = isinstance(piece, OSError) and _s3_answer(piece)[0] == 416
                 forgiven = past_the_end or (isinstance(piece, FileNotFoundError) and not must_exist)
                 if isinstance(piece, BaseException) and not forgiven:
                     raise piece
@@ -145,9 +161,18 @@ class Remote:
         self._publish(url, lambda fs, path: fs.put_file(str(source), path))
 
     def get(self, url: str, target: Path) -> None:
+        def get(fs: Any, path: str) -> None:
+            try:
+                fs.get_file(path, str(target))
+            except OSError as error:
+                if not is_full_disk(error):
+                    raise
+                with explained("write", target):
+                    raise
+
         with explained("write", target):
             target.parent.mkdir(parents=True, exist_ok=True)
-        self._call("download", url, lambda fs, path: fs.get_file(path, str(target)))
+        self._call("download", url, get)
 
     def entries(self, url: str) -> dict[str, int | None]:
         def entries(fs: Any, path: str) -> dict[str, int | None]:
@@ -174,3 +199,12 @@ class Remote:
 
         with suppress(MissingError):
             self._call("remove", url, remove)
+
+    def remove_file(self, url: str) -> None:
+        with suppress(MissingError):
+            self._call("remove", url, lambda fs, path: fs.rm_file(path))
+
+    def remove_if_empty(self, url: str) -> None:
+        if self.protocol not in _OBJECT_STORES and not self.entries(url):
+            with suppress(MissingError):
+                self._call("remove", url, lambda fs, path: fs.rmdir(path))

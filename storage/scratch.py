@@ -18,16 +18,26 @@ def is_full_disk(error: BaseException) -> bool:
 
 
 @contextmanager
-def scratch() -> Iterator[Path]:
-    """A new folder that is removed at the end."""
+def using_tmpdir() -> Iterator[None]:
+    """Around writes to the system's temporary folder: says so if that is full."""
     try:
-        with tempfile.TemporaryDirectory(prefix="xyzflow-") as folder:
-            yield Path(folder)
+        tmpdir = tempfile.gettempdir()
+    except FileNotFoundError as error:  # every folder that Python tries is full or read-only
+        raise StorageError(f"{error.strerror}. Free some space, or set TMPDIR to a folder on a larger disk.") from None
+    try:
+        yield
     except Exception as error:
-        elsewhere = isinstance(error, StorageError) and tempfile.gettempdir() not in str(error)
+        elsewhere = isinstance(error, StorageError) and tmpdir not in str(error)
         if elsewhere or not is_full_disk(error):
             raise
         raise StorageError(
-            f"The temporary folder {tempfile.gettempdir()} is full. Free some space there, or set TMPDIR to a folder "
+            f"The temporary folder {tmpdir} is full. Free some space there, or set TMPDIR to a folder "
             "on a larger disk, and run the same command again: finished work is kept."
         ) from error
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    """A new folder that is removed at the end."""
+    with using_tmpdir(), tempfile.TemporaryDirectory(prefix="xyzflow-") as folder:
+        yield Path(folder)

@@ -54,16 +54,22 @@ class Shards:
         """Make the store, or grow it to `count`. `metadata` gives the files that other readers need, for a count."""
         if count < 0 or layout["shard_size"] < 1:
             raise StorageError(f"A store cannot hold {count} items in shards of {layout['shard_size']}.")
-        with in_turn(folder, "store"):
+
+        def ready() -> bool:
+            found = read_document(folder, STORE)
+            if found and (found["kind"], found["layout"]) != (kind, layout):
+                raise StorageError(
+                    f"{folder} holds {found['kind']} laid out as {found['layout']}, not {kind} as {layout}. "
+                    "Use another folder."
+                )
+            if found is None or found["metadata"] is None or found["count"] < count:
+                return False
+            return all(map(folder.exists, found["metadata"]))
+
+        with in_turn(folder, "store", unless=ready) as held:  # one makes the store, and the others only read
+            if not held or ready():
+                return cls.open(folder)
             if found := read_document(folder, STORE):
-                if (found["kind"], found["layout"]) != (kind, layout):
-                    raise StorageError(
-                        f"{folder} holds {found['kind']} laid out as {found['layout']}, not {kind} as {layout}. "
-                        "Use another folder."
-                    )
-                whole = found["metadata"] is not None and all(map(folder.exists, found["metadata"]))
-                if whole and count <= found["count"]:
-                    return cls(folder, found)
                 count = max(count, found["count"])
             description = {"kind": kind, "layout": layout, "count": count, "directories": directories, "metadata": None}
             files = metadata(count)
@@ -87,7 +93,7 @@ class Shards:
     @classmethod
     def undescribed(cls, folder: Folder) -> Shards:
         """A store whose description is lost. Its shards can still be checked against their records."""
-        directories = [name for name, size in folder.entries().items() if size is None]
+        directories = ["labels", "states", "images", "latents"]
         layout = {"shard_size": 1}
         return cls(folder, {"kind": "", "layout": layout, "count": 0, "directories": directories, "metadata": None})
 
@@ -105,7 +111,7 @@ class Shards:
         """By shard. There are two while a shard is being topped up."""
         found = defaultdict(list)
         for name in (self.folder / RECORDS).list():
-            if match := re.fullmatch(r"(\d+)-(\d+)-(\d+)\.json", name):
+            if match := re.fullmatch(r"(\d{6,})-(\d+)-(\d+)\.json", name):
                 found[int(match[1])].append(Record(*map(int, match.groups())))
         return dict(found)
 
@@ -113,7 +119,7 @@ class Shards:
         """The shard, name and bytes of every data file."""
         for directory in self.directories:
             for name, size in (self.folder / directory).entries().items():
-                if size is not None and (match := re.fullmatch(r"c\.(\d+)(?:\.0)*|(\d+)\.tar", name)):
+                if size is not None and (match := re.fullmatch(r"c\.(\d+)(?:\.0)*|(\d{6,})\.tar", name)):
                     yield int(match[1] or match[2]), f"{directory}/{name}", size
 
     def held(self) -> dict[int, Record]:
@@ -122,6 +128,11 @@ class Shards:
         for shard, _, size in self.files():
             sizes[shard] += size
         return {shard: record for shard in records for record in sorted(records[shard]) if record.bytes == sizes[shard]}
+
+    def holds(self, shard: int, items: int, files: list[str]) -> bool:
+        """Whether a shard with these files has just so many items. It takes no listing, which grows with the store."""
+        size = sum(self.folder.size_of(name) or 0 for name in files)
+        return self.folder.exists(Record(shard, items, size).name)
 
     def missing(self, count: int) -> list[int]:
         held = self.held()
@@ -146,8 +157,9 @@ class Shards:
             except DamageError:
                 return record.name, "has an unreadable record"
         for name, allowed in versions.items():
-            if self.folder.fingerprint(name) not in allowed:
-                return name, str(self.folder.problem(name, allowed[-1]))
+            problems = [self.folder.problem(name, expected) for expected in allowed]
+            if all(problems):
+                return name, str(problems[-1])
         return None
 
     def check_if_small(self) -> None:
@@ -192,7 +204,3 @@ class Shards:
         for owner, name, _ in self.files():
             if owner == shard:
                 self.folder.remove(name)
-
-
-def is_store(folder: Folder) -> bool:
-    return not {STORE, RECORDS}.isdisjoint(folder.list())

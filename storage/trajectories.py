@@ -72,7 +72,11 @@ class TrajectoryStore:
     def rows(self, shard: int, count: int) -> range:
         """The trajectories still to make for a shard; none if another worker has made them."""
         span = self._shards.span(shard, count)
-        return span[min(self._held(shard)[0], len(span)) :]
+        files = [name for name, _, _ in self._format.locate(shard, 0)]
+        if not self.folder.exists(files[-1]):
+            return span
+        held = len(span) if self._shards.holds(shard, len(span), files) else self._held(shard)[0]
+        return span[min(held, len(span)) :]
 
     def write(self, shard: int, rows: range, states: np.ndarray, labels: np.ndarray) -> None:
         """Store `states` (n, S, C, H, W) as the trajectories `rows`, after the rows that the shard already has."""

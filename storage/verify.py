@@ -8,13 +8,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .artifacts import CHECKPOINTS, WORK, Artifact, Workdir
-from .checkpoints import METADATA, Checkpoints
+from .artifacts import Artifact, Workdir
+from .checkpoints import Checkpoints
+from .deletion import delete_files
 from .errors import DamageError, StorageError
 from .folder import Folder
-from .leases import Lease
+from .leases import WORK, Lease, in_turn
 from .manifest import MANIFEST, Manifest
-from .shards import STORE, Shards, is_store
+from .ownership import CHECKPOINTS, is_store
+from .shards import STORE, Shards
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +36,9 @@ Finding = tuple[Damage, list[str]]  # with the artifact's files that a repair re
 def verify(workdir: Workdir | Folder | str | os.PathLike[str], repair: bool = False) -> list[Damage]:
     """All the damage found. A repair removes just those pieces, so that running their stages again remakes them."""
     workdir = workdir if isinstance(workdir, Workdir) else Workdir(workdir)
-    if not workdir.folder.exists():
-        raise StorageError(f"{workdir} does not exist. Give the work directory of a run.")
+    workdir.require()
+    for folder in workdir.strangers():
+        log.warning("%s is left alone: nothing shows that XYZFlow wrote it. If it did, delete it.", folder / MANIFEST)
     found = []
     for artifact in workdir.artifacts():
         findings = _repair(artifact) if repair else _check(artifact)
@@ -63,19 +66,29 @@ def _repair(artifact: Artifact) -> list[Finding] | None:
             return None
         lease.sweep()
         artifact.folder.sweep()
-        findings = list(_inspect(artifact))
-        doomed = [name for _, names in findings for name in names]
-        for name in doomed:  # first, since it frees space; a kill here leaves damage that the next check finds
-            artifact.folder.remove(name)
-        # A checkpoint is not part of the result: a finished model stays finished without it.
-        spoilt = any(not damage.path.startswith(str(artifact.folder / CHECKPOINTS)) for damage, _ in findings)
-        if spoilt and (manifest := artifact.manifest()):
-            manifest.complete, manifest.error, manifest.digest = False, None, None
-            manifest.files = {name: entry for name, entry in manifest.files.items() if name not in doomed}
-            manifest.write(artifact.folder)
+        with in_turn(artifact.folder, "manifest"):  # a finished artifact is amended under this lease alone
+            findings = list(_inspect(artifact))
+            _remove(artifact, findings)
         return findings
     finally:
         lease.release()
+
+
+def _remove(artifact: Artifact, findings: list[Finding]) -> None:
+    folder, checkpoints = artifact.folder, f"{CHECKPOINTS}/"
+    names = [damage.path.removeprefix(f"{folder}/") for damage, _ in findings]
+    for link in filter(None, map(folder.link_on_the_way_to, names)):
+        if not link.exists():
+            raise StorageError(f"{link} is a link that leads nowhere. Mount its disk or remove it, then verify again.")
+    doomed = [name for _, files in findings for name in files]
+    # First, since it frees space; a kill here leaves damage that the next check finds.
+    delete_files(folder, [name for name in doomed if not name.startswith(checkpoints)])
+    delete_files(folder / CHECKPOINTS, [it.removeprefix(checkpoints) for it in doomed if it.startswith(checkpoints)])
+    # A checkpoint is not part of the result: a finished model stays finished without it.
+    if any(not name.startswith(checkpoints) for name in names) and (manifest := artifact.manifest()):
+        manifest.complete, manifest.error, manifest.digest = False, None, None
+        manifest.files = {name: entry for name, entry in manifest.files.items() if name not in doomed}
+        manifest.write(folder)
 
 
 def _inspect(artifact: Artifact) -> Iterator[Finding]:
@@ -89,13 +102,13 @@ def _inspect(artifact: Artifact) -> Iterator[Finding]:
     for name, expected in manifest.files.items():
         if problem := folder.problem(name, expected):
             yield Damage(str(folder / name), problem), [name]
-    if is_store(folder):
+    if is_store(folder, artifact.stage):
         yield from _inspect_store(folder, manifest)
     checkpoints = Checkpoints(folder / CHECKPOINTS)
     for step in checkpoints.steps():
         if problem := checkpoints.problem(step):
-            name = f"{CHECKPOINTS}/{checkpoints.at(step).name}"
-            yield Damage(str(folder / name), problem), [f"{name}/{METADATA}", name]
+            files = [f"{CHECKPOINTS}/{name}" for name in checkpoints.files(step)]
+            yield Damage(str(checkpoints.at(step)), problem), files
 
 
 def _inspect_store(folder: Folder, manifest: Manifest) -> Iterator[Finding]:
