@@ -60,6 +60,7 @@ def delete_artifact(folder: Folder, before_the_manifest: Callable[[], object]) -
             if not is_full_disk(error):
                 raise
         lease.sweep()
+        Lease(folder / CHECKPOINTS, WORK).sweep()
         folder.sweep()
         delete_files(folder, files)
         before_the_manifest()
@@ -67,7 +68,7 @@ def delete_artifact(folder: Folder, before_the_manifest: Callable[[], object]) -
         delete_files(folder, [MANIFEST])
     finally:
         lease.release()
-    for name in CHECKPOINTS, LEASES, "":
+    for name in f"{CHECKPOINTS}/{LEASES}", CHECKPOINTS, LEASES, "":
         folder.remove_if_empty(name)
 
 

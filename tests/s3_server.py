@@ -10,6 +10,7 @@ While it runs, this process's environment points to it, and so child processes f
 
 import json
 import os
+import re
 import secrets
 import select
 import shutil
@@ -39,6 +40,9 @@ class _Connection(socketserver.BaseRequestHandler):
                     data = source.recv(2**16)
                     if not data or (source is self.request and not self.server.admits(len(data))):
                         return
+                    if source is self.request and (answer := self.server.own_answer(data)):
+                        self.request.sendall(answer)
+                        return
                     (upstream if source is self.request else self.request).sendall(data)
 
 
@@ -50,7 +54,8 @@ class S3Server(socketserver.ThreadingTCPServer):
         super().__init__((HOST, 0), _Connection)
         self.upstream, self.secret = upstream, secret
         self.cut = threading.Event()  # set once an outage has broken a request
-        self._allowance = None
+        self.requests = []  # the first line of each
+        self._allowance = self._refusal = None
         self.environment = {
             "AWS_ENDPOINT_URL": f"http://{HOST}:{self.server_address[1]}",
             "AWS_ACCESS_KEY_ID": key,
@@ -72,6 +77,25 @@ class S3Server(socketserver.ThreadingTCPServer):
                 self.cut.set()
                 return False
         return True
+
+    def own_answer(self, data):
+        if not (line := re.match(rb"(GET|HEAD|PUT|POST|DELETE) \S+", data)):
+            return None
+        self.requests.append(line[0].decode())
+        if self._refusal and re.search(self._refusal[0], line[0].decode()):
+            body = f"<Error><Code>{self._refusal[1]}</Code><Message>Refused</Message></Error>"
+            head = f"HTTP/1.1 400 Bad Request\r\nConnection: close\r\nContent-Length: {len(body)}"
+            return f"{head}\r\n\r\n{body}".encode()
+        return None
+
+    @contextmanager
+    def refusing(self, pattern, code):
+        """Answer 400, with this error code, to the requests whose first line matches."""
+        self._refusal = pattern, code
+        try:
+            yield
+        finally:
+            self._refusal = None
 
     @contextmanager
     def outage(self, after_bytes=0):

@@ -86,15 +86,26 @@ def clean(
     """List the artifacts that these configs no longer use."""
     from rich.filesize import decimal
 
-    from ..pipeline.cleaning import remove, unused
+    from ..pipeline.cleaning import review
     from ..pipeline.job import Job
     from ..pipeline.sweep.cells import Sweep
 
     jobs = [Job.open(config, workdir, overrides or ()) for config in configs]
-    found = unused(jobs, [Sweep.open(job, source, seeds) for job in jobs for source in study or ()])
-    for artifact, size, why in found:
+    found = review(jobs, [Sweep.open(job, source, seeds) for job in jobs for source in study or ()])
+    unused, kept = found.unused, found.kept
+    for artifact, size, why in unused:
         print(f"{decimal(size):>10}  {artifact.folder}  {why}")
         if delete:
-            remove(artifact)
-    total = decimal(sum(size for _, size, _ in found))
-    print("Everything is in use." if not found else f"Deleted {total}." if delete else f"Add --delete to free {total}.")
+            found.delete(artifact)
+            if artifact.folder.list():
+                print(f"{'':>10}  The folder stays, with files that XYZFlow has no record of writing.")
+    for stage, why in dict.fromkeys((it.artifact.stage, it.reason) for it in kept):
+        sizes = [it.size for it in kept if (it.artifact.stage, it.reason) == (stage, why)]
+        print(f"{stage} keeps {decimal(sum(sizes))} in {len(sizes)} other folder{'s' * (len(sizes) > 1)}, since {why}.")
+    total = decimal(sum(it.size for it in unused))
+    if unused:
+        print(f"Deleted {total}." if delete else f"Add --delete to free {total}.")
+    else:
+        print("Nothing can go yet." if kept else "Everything is in use.")
+    if kept:
+        print(f"To give up kept work, delete its folder yourself. To see them: xyzflow status {shlex.quote(workdir)}")

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import random
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -15,10 +16,11 @@ from ...models.pixels import to_uint8
 from ...models.schedule import teacher_states
 from ...models.teachers.base import Teacher
 from ...storage.artifacts import Artifact
+from ...storage.leases import backing_off
 from ...storage.trajectories import Layout, TrajectoryStore
 from ..errors import PipelineError
 from ..geometry import space, student_design, teacher_guidance
-from ..pictures import picture_grid
+from ..pictures import optional_picture, picture_grid
 from ..progress import Progress, progress
 from ..stage import Inputs, Stage, Work, content
 from ..teachers import load_teacher
@@ -27,7 +29,7 @@ log = logging.getLogger(__name__)
 
 MAX_SHARD_BYTES = 2 * 2**30
 MAX_SHARDS = 100_000
-SECONDS_BETWEEN_LOOKS = 1.0
+SECONDS_BETWEEN_COUNTS = 10.0
 
 
 class Generate(Stage):
@@ -96,16 +98,21 @@ class Generate(Stage):
         store = TrajectoryStore.create(work.artifact.folder, layout, count)
 
         with progress(self.name, count, store.done(count), ranks.first) as bar, ThreadPoolExecutor(1) as writer:
-            # Shards that others hold are looked at again, since their holder may die.
-            while missing := [shard for shard in store.missing(count) if work.shards is None or shard in work.shards]:
+            attempts = backing_off()
+            while True:  # shards that others hold are looked at again, since their holder may die
+                next(attempts)
+                missing = [shard for shard in store.missing(count) if work.shards is None or shard in work.shards]
+                if not missing:
+                    break
                 offset = ranks.share(len(missing)).start
-                if not self._pass(missing[offset:] + missing[:offset], teacher, store, work, bar, writer):
-                    time.sleep(SECONDS_BETWEEN_LOOKS)
+                if self._pass(missing[offset:] + missing[:offset], teacher, store, work, bar, writer):
+                    attempts = backing_off()
             bar.advance(store.done(count) - bar.done)
         ranks.wait()
         if ranks.first and not store.missing(count):
-            self._show(teacher, store, work)
             work.artifact.finish()
+            with optional_picture(self.name):
+                self._show(teacher, store, work)
 
     def draw(self, teacher: Teacher, rows: range, device: torch.device) -> tuple[Tensor, Tensor]:
         """The states and labels of these samples."""
@@ -130,17 +137,26 @@ class Generate(Stage):
         bar: Progress,
         writer: ThreadPoolExecutor,
     ) -> bool:
-        """Make those of `shards` that nobody else is making, each written while the next is drawn."""
+        """Make those of `shards` that nobody else takes, each written while the next is drawn. True if it made any.
+
+        A look at one shard is cheap, and a listing grows with the store. So it stops for a new listing only when it has
+        found a hundredth of the store's shards taken.
+        """
         size, writing = self.config.generate.batch_size, None
 
         def write(claim: ExitStack, shard: int, rows: range, parts: list[tuple[Tensor, Tensor]]) -> None:
             with claim:
                 store.write(shard, rows, *(torch.cat(column).numpy() for column in zip(*parts, strict=True)))
 
-        looked = time.monotonic()
-        for shard in shards:
+        count_at = time.monotonic() + SECONDS_BETWEEN_COUNTS
+        left, taken, patience = shards[::-1], 0, max(16, self.total() // store.layout.shard_size // 100)
+        while left and taken < patience:
+            shard = left.pop()
             with ExitStack() as claim:
                 if not claim.enter_context(work.artifact.claim(shard)) or not (rows := store.rows(shard, self.total())):
+                    taken += 1
+                    if taken == 1:  # or it would follow in the steps of that worker, who has the same seed
+                        random.SystemRandom().shuffle(left)
                     continue
                 started, parts = time.monotonic(), []
                 for start in range(0, len(rows), size):
@@ -148,11 +164,13 @@ class Generate(Stage):
                     _settle(writing)
                     bar.advance(len(parts[-1][1]))
                 writing = writer.submit(write, claim.pop_all(), shard, rows, parts)
-            if work.ranks.first and time.monotonic() - looked > 10:  # count the other workers' shards too
-                _settle(writing)
-                bar.advance(store.done(self.total()) - bar.done)
-                looked = time.monotonic()
             work.tracker.metrics({"trajectories_per_second": len(rows) / (time.monotonic() - started)}, bar.done)
+            if work.ranks.first and time.monotonic() > count_at:  # count the other workers' shards too
+                _settle(writing)
+                looked = time.monotonic()
+                bar.advance(store.done(self.total()) - bar.done)
+                # A listing grows with the store, so it gets at most a hundredth of the time.
+                count_at = looked + max(SECONDS_BETWEEN_COUNTS, 100 * (time.monotonic() - looked))
         _settle(writing)
         return writing is not None
 

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from xyzflow.cli import app
 from xyzflow.models.errors import ModelError
 from xyzflow.pipeline.errors import PipelineError
+from xyzflow.storage.errors import StorageError
 
 
 def command(*words):
@@ -46,14 +47,27 @@ def test_verify_exits_1_on_damage_and_names_the_file(trained):
     assert weights.read_bytes() == expected
 
 
-def test_clean_deletes_only_when_told_to(trained):
-    words = "clean", "smoke", "--workdir", trained, "--set", "adversarial.steps=0"
+def test_clean_deletes_only_when_told_to_and_once_the_configs_own_work_exists(trained):
+    job = "smoke", "--workdir", trained, "--set", "adversarial.steps=4"
     (old,) = trained.glob("adversarial/*")
-    assert str(old) in command(*words).stdout
+    assert "adversarial keeps" in command("clean", *job, "--delete").stdout
+    command("adversarial", *job)
+    assert str(old) in command("clean", *job).stdout
     assert old.exists()
-    command(*words, "--delete")
+    command("clean", *job, "--delete")
     assert not old.exists()
-    assert len(json.loads(command("status", trained, "--json").stdout)) == 4
+    assert len(json.loads(command("status", trained, "--json").stdout)) == 5
+
+
+def test_another_programs_folder_is_no_work_directory(tmp_path):
+    snapshot = tmp_path / "snapshots/202612311200"
+    snapshot.mkdir(parents=True)
+    (snapshot / "manifest.json").write_text('{"files": ["a.csv"]}')
+    for words in ["verify", tmp_path, "--repair"], ["clean", "smoke", "--workdir", tmp_path, "--delete"]:
+        with pytest.raises(StorageError, match="not a work directory"):
+            command(*words)
+    assert command("status", tmp_path, "--json").stdout == "[]\n"
+    assert sorted(tmp_path.rglob("*")) == [snapshot.parent, snapshot, snapshot / "manifest.json"]
 
 
 @pytest.mark.parametrize(

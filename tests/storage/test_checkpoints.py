@@ -71,3 +71,17 @@ def test_a_large_state_is_never_copied_whole(workdir, monkeypatch):
     tracemalloc.stop()
     assert 2**20 < peak < 2**22
     torch.testing.assert_close(checkpoints.latest().tensors, tensors)
+
+
+def test_pruning_spares_a_users_files_and_what_lies_behind_a_link(workdir, tmp_path):
+    other = saved(Folder(tmp_path / "other"), 5)
+    checkpoints = saved(workdir.folder, 10, 20)
+    checkpoints.at(5).path.symlink_to(other.at(5).path)
+    theirs = {"step-000000010/ema.safetensors", "step-000000015/notes.txt", "step-000000030/notes.txt", "step-7/a"}
+    for name in theirs:
+        workdir.folder.write(name, b"mine")
+    saved(workdir.folder, 30, 40)
+    assert checkpoints.steps() == [5, 30, 40]
+    assert theirs <= workdir.folder.files().keys()
+    assert (checkpoints.at(10).list(), checkpoints.at(20).exists()) == (["ema.safetensors"], False)
+    assert other.latest().step == 5

@@ -9,6 +9,7 @@ import pytest
 
 from xyzflow.storage.artifacts import Workdir
 from xyzflow.storage.checkpoints import Checkpoints
+from xyzflow.storage.deletion import delete_artifact
 from xyzflow.storage.trajectories import TrajectoryStore
 from xyzflow.storage.verify import verify
 
@@ -114,11 +115,19 @@ def test_racing_workers_make_every_trajectory_once(workdir, spawn):
     assert_counts_up(artifact, 403)
 
 
-def test_a_full_disk_is_explained_and_finished_shards_stay_valid(tmp_path, layout, spawn):
-    private = ["unshare", "--map-root-user", "--mount"]  # the small disk exists for the child alone
-    mount = ["mount", "-t", "tmpfs", "-o", "size=600k", "none", str(tmp_path)]
+def small_disk(path, options):
+    """A prefix for a child's command, and the command with which it mounts a disk that exists for it alone."""
+    private, mount = (
+        ["unshare", "--map-root-user", "--mount"],
+        ["mount", "-t", "tmpfs", "-o", options, "none", str(path)],
+    )
     if not shutil.which("unshare") or subprocess.run([*private, *mount], capture_output=True).returncode:
         pytest.skip("needs a mount namespace, for a small disk")
+    return private, mount
+
+
+def test_a_full_disk_is_explained_and_finished_shards_stay_valid(tmp_path, layout, spawn):
+    private, mount = small_disk(tmp_path, "size=600k")
     code = f"""
 import json, subprocess
 from xyzflow.storage.errors import StorageError
@@ -165,3 +174,69 @@ job = lambda copy: Workdir(copy).artifacts()[0].amend("model.json", b"newer")
         artifact.folder.write("model.json", b"old")
         assert len(verify(copy)) == 1
     assert seen == {b"old", b"newer"}
+
+
+FILL = """
+import itertools, pathlib, subprocess, sys
+def fill(folder):
+    try:
+        for n in itertools.count():
+            pathlib.Path(folder, f"ballast-{n}").write_bytes(bytes(4096))
+    except OSError:
+        pass
+"""
+
+
+@pytest.mark.parametrize("limit", ["size=400k", "nr_inodes=60"])
+def test_an_artifact_is_deleted_from_a_full_disk(tmp_path, spawn, limit):
+    private, mount = small_disk(tmp_path, limit)
+    code = f"""
+from xyzflow.storage.deletion import delete_artifact
+subprocess.run({mount}, check=True)
+generate(sys.argv[1], 20)
+fill(sys.argv[1])
+(artifact,) = Workdir(sys.argv[1]).artifacts()
+delete_artifact(artifact.folder, lambda: Workdir(sys.argv[1]).folder.write("mlflow", b"there is room again"))
+print(artifact.folder.exists())
+"""
+    assert spawn(GENERATE + FILL + code, tmp_path, "webdataset", prefix=private).stdout.read() == "False\n"
+
+
+@pytest.mark.parametrize(
+    ("limit", "action"),
+    [("size=100k", "folder.local()"), ("nr_inodes=4", "folder.local()"), ("nr_inodes=4", "in_turn(folder, 'a')")],
+)
+def test_a_full_temporary_folder_is_named(tmp_path, spawn, limit, action):
+    private, mount = small_disk(tmp_path, limit)
+    code = f"""
+import os, tempfile
+from xyzflow.storage.errors import StorageError
+from xyzflow.storage.folder import Folder
+from xyzflow.storage.leases import in_turn
+subprocess.run({mount}, check=True)
+os.environ["TMPDIR"] = sys.argv[1]
+folder = Folder("memory://run")
+folder.write("weights", bytes(200_000))
+fill(tempfile.gettempdir())
+try:
+    {action}.__enter__()
+except StorageError as error:
+    print(error)
+"""
+    message = spawn(FILL + code, tmp_path, prefix=private).stdout.read()
+    assert f"The temporary folder {tmp_path} is full" in message
+
+
+def test_a_kill_anywhere_in_a_deletion_leaves_no_damage_and_the_next_ends_it(workdir, spawn):
+    job = """
+from xyzflow.storage.deletion import delete_artifact
+generate(sys.argv[1], 12)
+job = lambda copy: delete_artifact(Workdir(copy).artifacts()[0].folder, list)
+"""
+    copies = spawn(GENERATE + job + KILL_EVERYWHERE, workdir, "webdataset").stdout.read().split()
+    assert len(copies) > 6
+    for copy in map(Workdir, copies):
+        for artifact in copy.artifacts():
+            assert verify(copy) == []
+            delete_artifact(artifact.folder, list)
+        assert [name for name in copy.folder.files() if "/leases/" not in name] == []

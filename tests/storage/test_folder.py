@@ -135,3 +135,13 @@ def test_a_killed_writer_leaves_the_old_file_and_its_leftover_is_swept(tmp_path,
     writer.wait()
     folder.sweep()
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+@pytest.mark.parametrize("protocol", ["", "memory://"])
+def test_a_missing_file_does_not_hash_as_an_empty_one(tmp_path, protocol):
+    folder = Folder(f"{protocol}{tmp_path}")
+    folder.write("empty", b"")
+    assert folder.fingerprint("empty") == {"sha256": hashlib.sha256().hexdigest(), "bytes": 0}
+    with pytest.raises(MissingError):
+        folder.fingerprint("absent")
+    assert folder.problem("absent", folder.fingerprint("empty")) == "is missing"

@@ -12,6 +12,7 @@ from tests.s3_server import s3_server
 from xyzflow.storage import leases
 from xyzflow.storage.artifacts import Workdir
 from xyzflow.storage.checkpoints import Checkpoints
+from xyzflow.storage.deletion import delete_artifact
 from xyzflow.storage.errors import MissingError, StorageError
 from xyzflow.storage.folder import Folder
 from xyzflow.storage.trajectories import Layout, TrajectoryStore
@@ -180,3 +181,31 @@ def test_a_holder_renews_its_heartbeat(remote, monkeypatch):
         while folder.read_json(name)["heartbeat"] == first:
             assert time.monotonic() < deadline
     assert folder.list() == []
+
+
+def test_a_refused_request_is_no_empty_file_and_deletes_nothing(s3, remote, generate):
+    artifact, _ = generate(remote, Layout((2, 4, 4), (0, 25, 50), (1.0, 0.5, 0.0), 8, "webdataset"), 8)
+    before = artifact.folder.files()
+    for request, code, message in [
+        ("GET .*/manifest.json", "InvalidToken", "Check the credentials"),
+        ("GET .*/000000.tar", "InvalidRequest", "Cannot read"),
+        ("GET .*prefix=.*states", "InvalidArgument", "Cannot list"),
+    ]:
+        with s3.refusing(request, code), pytest.raises(StorageError, match=message) as failure:
+            verify(remote, repair=True)
+        assert "--repair" not in str(failure.value)
+    assert (artifact.folder.files(), artifact.complete) == (before, True)
+
+
+def test_a_look_at_another_workers_shard_lists_nothing(s3, remote, layout, generate):
+    store = TrajectoryStore.open(generate(remote, layout, 11)[0].folder)
+    s3.requests.clear()
+    assert not store.rows(0, 11) and not store.rows(1, 11)
+    assert {request.split()[0] for request in s3.requests} == {"HEAD"}
+
+
+def test_deleting_an_artifact_leaves_the_users_objects(remote, layout, generate):
+    folder = generate(remote, layout, 11)[0].folder
+    folder.write("states/notes.txt", b"mine")
+    delete_artifact(folder, list)
+    assert folder.files() == {"states/notes.txt": 4}

@@ -1,3 +1,5 @@
+import errno
+import os
 import shutil
 
 import pytest
@@ -95,3 +97,68 @@ def test_a_newer_format_is_refused_and_not_repaired_away(workdir, tmp_path, patt
 def test_a_mistyped_work_directory_does_not_pass(workdir):
     with pytest.raises(StorageError, match="does not exist"):
         verify(workdir)
+
+
+@pytest.mark.parametrize("place", ["snapshots", "evaluate"])
+@pytest.mark.parametrize(
+    "content",
+    [b'{"files": ["a.csv"]}', b'{"version": 3}', b'{"version": 1, "stage": "evaluate"}', b"[]", b"", b"\xff\x00"],
+)
+def test_another_programs_manifest_in_a_work_directory_is_left_alone(workdir, tmp_path, place, content):
+    artifact = train(workdir, tmp_path)
+    theirs = workdir.folder / place / "202612311200"
+    theirs.write("manifest.json", content)
+    theirs.write("a.csv", b"1")
+    assert verify(workdir, repair=True) == []
+    assert theirs.list() == ["a.csv", "manifest.json"]
+    assert [found.key for found in workdir.artifacts()] == [artifact.key]
+
+
+@pytest.mark.parametrize("harm", ["emptied", "cut short", "bit flipped"], indirect=True)
+def test_our_own_damaged_manifest_is_repaired_also_in_a_copy_without_empty_folders(workdir, tmp_path, harm):
+    (tmp_path / "results").mkdir()
+    (tmp_path / "results/results.json").write_text("{}")
+    artifact = workdir.artifact("evaluate", {"seed": 0})
+    with artifact.working(1):
+        artifact.finish(tmp_path / "results")
+    (artifact.folder.path / "leases").rmdir()
+    harm(path := artifact.folder.path / "manifest.json")
+    assert [damage.path for damage in verify(workdir, repair=True)] == [str(path)]
+    assert (path.exists(), artifact.folder.exists("results.json"), verify(workdir)) == (False, True, [])
+
+
+def test_a_repair_spares_a_users_files_whatever_their_names(workdir, tmp_path, flip):
+    artifact = train(workdir, tmp_path)
+    theirs = {"store.json", "records/1.json", "leases/rent.txt", "checkpoints/step-000000002/ema.safetensors"}
+    flip(next(artifact.folder.path.glob("checkpoints/*2/*.safetensors")))
+    for name in theirs:
+        artifact.folder.write(name, b"mine")
+    assert len(verify(workdir, repair=True)) == 1
+    assert theirs <= artifact.folder.files().keys()
+    assert (artifact.status().state, verify(workdir)) == ("complete", [])
+
+
+def test_a_read_that_stops_at_a_bad_block_deletes_nothing(workdir, layout, generate, monkeypatch):
+    artifact, _ = generate(workdir, layout, 20)
+    before, pread = artifact.folder.files(), os.pread
+
+    def up_to_the_bad_block(descriptor, length, start):
+        if start >= 100:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return pread(descriptor, min(length, 100 - start), start)
+
+    monkeypatch.setattr(os, "pread", up_to_the_bad_block)
+    with pytest.raises(StorageError, match="Input/output error"):
+        verify(workdir, repair=True)
+    assert (artifact.folder.files(), artifact.complete) == (before, True)
+
+
+def test_shards_on_a_disk_that_is_not_mounted_keep_their_records(workdir, layout, generate, tmp_path):
+    artifact, _ = generate(workdir, layout, 20)
+    states = artifact.folder.path / "states"
+    states.rename(tmp_path / "away")
+    states.symlink_to(tmp_path / "mounted")
+    with pytest.raises(StorageError, match="leads nowhere"):
+        verify(workdir, repair=True)
+    (tmp_path / "away").rename(tmp_path / "mounted")
+    assert (artifact.complete, verify(workdir)) == (True, [])
