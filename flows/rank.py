@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import sys
-import tempfile
 import time
 import traceback
 from contextlib import suppress
@@ -82,7 +81,7 @@ def main(folder: Path, pipe: int) -> int:
         return 1
     except Exception as error:
         if is_full_disk(error):
-            reporter.report(error=_full_disk(error, request["job"][1]), time=time.time())
+            reporter.report(error=_full_disk(error, request["job"][1], folder.parent), time=time.time())
             return 1
         cause = f"Process {rank} failed with {type(error).__name__}: {error}"
         reporter.report(error=cause, time=time.time(), traceback=traceback.format_exc())
@@ -92,10 +91,11 @@ def main(folder: Path, pipe: int) -> int:
     return 0
 
 
-def _full_disk(error: Exception, workdir: str) -> str:
+def _full_disk(error: Exception, workdir: str, temporary: Path) -> str:
+    """`temporary` is the launcher's choice: `gettempdir` would pass over a folder that is full by now."""
     return (
         f"A disk is full: {error}. Free some space in the work directory {workdir} or the temporary folder "
-        f"{tempfile.gettempdir()}, or set TMPDIR to a larger disk, and run the same command again to go on."
+        f"{temporary}, or set TMPDIR to a larger disk, and run the same command again to go on."
     )
 
 

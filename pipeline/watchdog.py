@@ -10,7 +10,6 @@ import json
 import logging
 import os
 import socket
-import tempfile
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -129,7 +128,7 @@ class Watchdog:
         if silent[self.rank] > BEATS:
             why = f": {self._store_error}" if self._store_error else ""
             if os.strerror(errno.ENOSPC) in why:
-                return f"The temporary folder {tempfile.gettempdir()}, where the ranks meet, is full. Free some space"
+                return "The temporary folder (TMPDIR, or else /tmp), where the ranks meet, is full. Free some space"
             return f"No answer for {self.timeout:g} s from {named([0])}, where the ranks meet{why}"
         if silent[self.rank] < BEATS // 2 and max(silent.values(), default=0) > BEATS:
             lost = [rank for rank, beats in silent.items() if beats > BEATS // 2]

@@ -177,7 +177,8 @@ def test_a_full_disk_in_a_rank_is_reported_without_a_traceback(workdir, tmp_path
     assert rank_module.main(tmp_path, theirs) == 1
     monkeypatch.undo()
     report = json.loads(os.read(ours, 10_000))
-    assert "A disk is full" in report["error"] and workdir in report["error"] and "traceback" not in report
+    assert f"work directory {workdir} or the temporary folder {tmp_path.parent}," in report["error"]
+    assert "traceback" not in report
 
 
 @pytest.mark.parametrize("parts", [1, 2, 3, 7, 50])
