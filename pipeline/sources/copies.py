@@ -38,7 +38,8 @@ class Copies:
         self._start()
         with self._explained(), tempfile.TemporaryDirectory(".part", dir=self._folder) as name:
             index = unpack(Path(name, "copy"))
-            _publish(Path(name, "copy"), self._folder / index.key())
+            if not (copy := self._folder / index.key()).exists():  # another machine may be reading it
+                _publish(Path(name, "copy"), copy)
         return index
 
     def path(self, key: str, unpack: Unpack, name: str) -> Path:

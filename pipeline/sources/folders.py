@@ -112,7 +112,7 @@ def _agree(listed: Labels, folders: Classes) -> bool:
 def _cross_folders(ids: Labels, folders: Classes) -> bool:
     """Folders that each hold whole WordNet classes are classes too, only broader."""
     pairs = np.unique(ids.codes.astype(np.int64) << 32 | folders.labels)
-    return np.count_nonzero(pairs >= 0) > len(ids.values)
+    return int(np.count_nonzero(pairs >= 0)) > len(ids.values)
 
 
 def _check_one_split(listing: Listing) -> None:

@@ -1,6 +1,7 @@
 """Labels as a data set writes them, as numbers or as names, and the classes that they stand for."""
 
 import json
+import logging
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
@@ -11,6 +12,8 @@ import numpy as np
 from ...models.labels import numbered
 from ..errors import PipelineError
 from .collection import MAX_CLASSES
+
+log = logging.getLogger(__name__)
 
 NO_LABEL = -1  # also what published test sets hold
 OR_UNLABELLED = "or set data.labelled=false."
@@ -79,6 +82,11 @@ def classes_of(labels: Labels, item_name: Callable[[int], str], remedy: str) -> 
             f"one of up to {MAX_CLASSES:,} names or whole numbers from 0 on, {OR_UNLABELLED}"
         )
     names = tuple(sorted(values))
+    spellings: dict[str, str] = {}
+    for name in names:
+        other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if other != name and len(name) > 1:  # only a warning: ImageNet has both Cardigan and cardigan
+            log.warning("The labels %s and %s are two classes. If they are one, spell them alike.", other, name)
     places = {name: place for place, name in enumerate(names)}
     return Classes(names, np.array([places[value] for value in values], np.int32)[codes], False)
 
@@ -91,7 +99,7 @@ def wordnet_ids(paths: Iterable[str]) -> Labels:
 
 def are_classes(ids: Labels) -> bool:
     """A few of ImageNet's files among other images do not make a labelled set."""
-    return len(ids.values) > 1 and np.count_nonzero(ids.codes == NO_LABEL) < len(ids.codes) / 2
+    return len(ids.values) > 1 and int(np.count_nonzero(ids.codes == NO_LABEL)) < len(ids.codes) / 2
 
 
 def in_folder_order(folders: Sequence[str]) -> list[str]:

@@ -76,7 +76,9 @@ def _labelled_files(file: BinaryIO, table: str, chosen: str | None) -> Iterator[
     try:
         rows = _READERS[posixpath.basename(table).lower()](file)
         if not (first := list(islice(rows, GLANCE))):
-            return
+            if table.lower().endswith("dataset.json"):
+                return
+            raise ValueError("it has no rows")
         sample = {column: [row.get(column) for row in first] for column in dict.fromkeys(chain(*first))}
         files = _file_column(sample)
         others = {name: values for name, values in sample.items() if name not in (files, _SURPLUS)}
@@ -112,9 +114,7 @@ def _csv(file: BinaryIO) -> Iterator[Row]:
             for mark in ",;\t|"
             if len(header := next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])) > 1
         ]
-        if not headers:
-            return
-        number, mark, header = next((it for it in headers if _file_column(it[2])), headers[0])
+        number, mark, header = next(chain((it for it in headers if _file_column(it[2])), headers), (0, ",", [""]))
         for row in csv.reader(chain(start[number + 1 :], lines), delimiter=mark, skipinitialspace=True):
             if row != header and "".join(row).strip():
                 surplus = {_SURPLUS: True} if "".join(row[len(header) :]).strip() else {}

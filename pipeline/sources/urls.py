@@ -34,6 +34,7 @@ def is_http(url: str) -> bool:
 
 
 def shown(source: str) -> str:
+    """Without a URL's login and query."""
     return re.sub(r"(?<=://)[^/]*@|\?.*=.*", "", source) if is_url(source) else source
 
 

@@ -176,18 +176,24 @@ def test_the_user_chooses_among_columns_that_may_be_classes(folder):
         ("metadata.csv", table(header="id,label"), "no header with the column file_name"),
         ("metadata.csv", table().encode("utf-16"), "not UTF-8"),
         ("metadata.csv", table(names=("cat", "dog", "hé")).encode("latin-1"), "not UTF-8"),
+        ("metadata.csv", "file_name,label\n", "it has no rows"),
         ("metadata.jsonl", JSONL[:-5], "line 7 is no JSON object"),
         ("metadata.parquet", "PAR1", r"Cannot read .*metadata\.parquet"),
         ("dataset.json", '{"labels": [["0.png", 1', r"Cannot read .*dataset\.json"),
         ("dataset.json", json.dumps({"labels": [[name, [0.5, 1]] for name in FLAT]}), "is no class"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_table_that_would_be_misread_is_refused(folder, name, content, message):
     root = folder(FLAT, {name: content})
     with pytest.raises(PipelineError, match=message):
         source(root)
     assert classes(root, labelled=False) == NO_CLASSES
+
+
+def test_names_that_differ_only_in_case_are_pointed_out(folder, caplog):
+    assert classes(folder(FLAT, {"metadata.csv": table(names=("Cat", "cat", "owl"))}))[1] == LABELS
+    assert "Cat and cat are two classes" in caplog.text
 
 
 def test_rows_whose_images_are_gone_are_reported(folder, caplog):

@@ -1,5 +1,6 @@
 import base64
 import bz2
+import errno
 import gzip
 import io
 import logging
@@ -193,6 +194,16 @@ def test_kept_copies_are_downloaded_once_and_anew_when_they_change(tmp_path, web
     (tmp_path / "part-1.tar").write_bytes(tar([3]))
     os.utime(tmp_path / "part-1.tar", (1000, 1000))
     assert len(source(url)) == 4
+
+
+def test_a_full_disk_names_the_folder_of_the_copies(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    opened = source(write_tars(tmp_path, ".tar.gz"))
+    monkeypatch.setattr("shutil.copyfileobj", full)
+    with pytest.raises(PipelineError, match=r"xyzflow-data-.*No space left.*Set TMPDIR"):
+        classes(opened)
 
 
 def test_a_shard_that_changes_after_it_was_indexed_stops_the_reading(tmp_path):
