@@ -7,6 +7,7 @@ split again in the next, among the workers that are there by then. Leases keep t
 import logging
 import time
 from contextlib import suppress
+from functools import cache, partial
 from itertools import pairwise
 from uuid import UUID
 
@@ -80,15 +81,16 @@ def _wait(client: SyncPrefectClient, parts: list[UUID]) -> None:
     busy = time.monotonic()
     while parts and time.monotonic() - busy < UNCLAIMED:
         time.sleep(SECONDS_BETWEEN_LOOKS)
+        online = cache(partial(online_workers, client))  # asked after all parts are read, so it has their workers
         try:
-            for part in map(client.read_flow_run, parts[:]):
+            for part in [client.read_flow_run(part) for part in parts]:
                 if part.state and part.state.is_final():
                     parts.remove(part.id)
                     if not part.state.is_completed():
                         log.warning("%s: %s. %s", part.name, part.state.name, part.state.message or "")
                 elif worker := part.labels.get("prefect.worker.name"):
                     busy = time.monotonic()
-                    if worker not in _online(client, part):
+                    if worker not in online(str(part.work_pool_name)):
                         log.warning("%s: its worker %s has gone.", part.name, worker)
                         client.set_flow_run_state(part.id, Crashed(message="Its worker has gone."), force=True)
                         parts.remove(part.id)
@@ -96,9 +98,13 @@ def _wait(client: SyncPrefectClient, parts: list[UUID]) -> None:
             log.warning("generate: cannot follow the other workers (%s).", type(error).__name__)
 
 
-def _online(client: SyncPrefectClient, part: objects.FlowRun) -> set[str]:
+def online_workers(client: SyncPrefectClient, pool: str) -> set[str]:
     online = WorkerFilter(status=WorkerFilterStatus(any_=[objects.WorkerStatus.ONLINE]))
-    return {worker.name for worker in client.read_workers_for_work_pool(str(part.work_pool_name), online)}
+    workers: list[objects.Worker] = []
+    while page := client.read_workers_for_work_pool(pool, online, offset=len(workers)):
+        workers += page
+    # The latest heartbeat comes first, so one that beat between two pages has jumped to the front.
+    return {worker.name for worker in workers + client.read_workers_for_work_pool(pool, online)}
 
 
 def _cancel(client: SyncPrefectClient, parts: list[UUID]) -> None:

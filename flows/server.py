@@ -5,19 +5,21 @@ terminal, and its UI shows the runs of earlier commands.
 """
 
 import os
-import tempfile
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from prefect import get_client
+from prefect.context import get_settings_context
 from prefect.settings import PREFECT_API_URL, PREFECT_UI_URL, get_current_settings, temporary_settings
 
 from ..pipeline.errors import PipelineError
 from ..pipeline.tracking.redaction import redacted
 from ..storage.folder import Folder
 from ..storage.leases import in_turn
+from ..storage.scratch import scratch
 from .children import HOST, Service, free_port
 
 PORT = 4200
@@ -68,14 +70,29 @@ def api(meanwhile: Callable[[], object]) -> Iterator[None]:
             error = client.api_healthcheck()
         if error is not None:
             reason = str(error).partition("\n")[0] or type(error).__name__
+            source, removal = _source(url)
             raise PipelineError(
-                redacted(f"PREFECT_API_URL is {url}, where no Prefect API answers ({reason}). ")
-                + "Start that server, correct the address (it ends in /api), or unset it to run without a server."
+                redacted(f"{source} {url}, where no Prefect API answers ({reason}). ")
+                + f"Start that server, correct the address (it ends in /api), or run without a server: {removal}"
             )
         yield
         return
-    with tempfile.TemporaryDirectory() as logs, own_server(free_port(), Path(logs, "log"), False, meanwhile):
+    with scratch() as logs, own_server(free_port(), logs / "log", False, meanwhile):
         yield
+
+
+def _source(url: str) -> tuple[str, str]:
+    """What sets the API's address, as the start of a sentence, and how to take it away."""
+    if os.environ.get("PREFECT_API_URL"):
+        return "PREFECT_API_URL is", "unset PREFECT_API_URL"
+    for file in map(Path, (".env", "prefect.toml", "pyproject.toml")):  # Prefect prefers these to a profile
+        if file.is_file() and url.encode() in file.read_bytes():
+            return f"{file.absolute()} gives Prefect the address", "remove it from that file."
+    profile = get_settings_context().profile.name
+    return (
+        f"The Prefect profile {profile!r}, in {get_current_settings().profiles_path}, has the address",
+        f"prefect --profile {shlex.quote(profile)} config unset PREFECT_API_URL",
+    )
 
 
 @contextmanager

@@ -8,8 +8,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ..pipeline.errors import PipelineError
-from ..pipeline.tracking.embedded import Embedded
+from ..pipeline.tracking import ui
 from ..pipeline.tracking.places import state_folder
+from ..pipeline.tracking.sender import collecting
 from ..storage.artifacts import Workdir
 from ..storage.disk import explained
 from ..storage.folder import Folder
@@ -53,6 +54,7 @@ def up(workdir: str, prefect_port: int = PORT, mlflow_port: int = 5000) -> None:
         services: list[Service] = []
 
         def start_mlflow() -> None:
+            stack.enter_context(collecting(place))
             services.append(stack.enter_context(_mlflow(place, mlflow_port, logs)))
 
         services.append(stack.enter_context(own_server(prefect_port, logs / "prefect.log", True, start_mlflow)))
@@ -80,11 +82,10 @@ def _check_port(port: int, option: str) -> None:
 
 
 def _mlflow(workdir: Workdir, port: int, logs: Path) -> Service:
-    store = Embedded(workdir)
-    arguments = ["server", f"--host={HOST}", f"--port={port}", "--workers=1", "--no-serve-artifacts"]
-    arguments += [f"--backend-store-uri={store.open()}", f"--default-artifact-root={store.artifacts.as_uri()}"]
-    lean = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}  # its job runners take gigabytes
-    return Service("The MLflow server", "mlflow", arguments, lean, logs / "mlflow.log")
+    arguments = ["--factory", f"{ui.__name__}:app", f"--host={HOST}", f"--port={port}"]
+    settings = {ui.WORKDIR: str(workdir), "MLFLOW_LOGGING_LEVEL": "INFO"}
+    settings["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"  # it has no job runners, which take gigabytes
+    return Service("The MLflow server", "uvicorn", arguments, settings, logs / "mlflow.log")
 
 
 def _worker(pool: str, mlflow: str, logs: Path) -> Service:

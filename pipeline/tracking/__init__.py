@@ -1,6 +1,6 @@
 """MLflow: a run per stage.
 
-A stage never talks to MLflow. Its tracker posts to an outbox in the work directory, and a courier thread empties that
+A stage never talks to MLflow. Its tracker posts to an outbox in the work directory, and a sender thread empties that
 whenever the server answers. MLflow is imported only once there is something to send.
 """
 
@@ -11,9 +11,10 @@ from typing import NamedTuple
 from ...storage.artifacts import WORK, Artifact
 from ...storage.leases import Lease
 from ..job import Job
-from .courier import Courier, connect
 from .forgetting import forget
 from .outbox import RUN, STATUS, Outbox
+from .sender import connect
+from .stage_sender import StageSender
 from .tracker import Recorder, Tracker
 
 __all__ = ["FlowRun", "Tracker", "connect", "deliver", "forget", "track"]
@@ -31,34 +32,36 @@ def track(
     job: Job, artifact: Artifact, inputs: dict[str, Artifact], flow_run: FlowRun | None, options: Sequence[str] = ()
 ) -> Iterator[Tracker]:
     """For use inside `artifact.working`. `options` are those of its command, beyond the job's."""
-    outbox = Outbox(job.workdir, artifact)
+    outbox = Outbox.of(job.workdir, artifact)
     recorder = Recorder(outbox)
+    sender = StageSender(outbox, inputs.values())
+    sender.connect()
     recorder.start(job, inputs, flow_run, options)
-    courier = Courier(outbox, inputs.values())
     try:
-        courier.start()
+        sender.start()
         yield recorder
     except Exception as error:
         recorder.end("FAILED", cause=str(error) or type(error).__name__)
-        courier.finish()
+        sender.finish()
         raise
     except BaseException:  # Ctrl-C, SIGTERM, or a cancelled flow
         recorder.end("KILLED")
-        courier.finish(hurried=True)
+        sender.finish(hurried=True)
         raise
     if artifact.complete:
         recorder.end("FINISHED")
     elif len(Lease(artifact.folder, WORK).holders()) <= 1:
         recorder.end("SCHEDULED")  # a range of shards is done, and nobody is at work on the rest
-    courier.finish()
+    sender.finish()
 
 
 def deliver(job: Job, artifact: Artifact) -> None:
     """Send what a finished stage could not, because the server was down or the process was killed."""
-    outbox, manifest = Outbox(job.workdir, artifact), artifact.manifest()
+    outbox, manifest = Outbox.of(job.workdir, artifact), artifact.manifest()
     left_open = manifest is not None and RUN in manifest.info and manifest.info.get(STATUS) != "FINISHED"
-    if left_open or outbox.letters():
+    if left_open or outbox.batches():
+        sender = StageSender(outbox, ())
+        sender.connect()
         Recorder(outbox).end("FINISHED")
-        courier = Courier(outbox, ())
-        courier.start()
-        courier.finish()
+        sender.start()
+        sender.finish()

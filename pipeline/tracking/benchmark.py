@@ -4,24 +4,26 @@ import logging
 from pathlib import Path
 
 from ...storage.artifacts import Workdir
-from .courier import connect
-from .embedded import experiment_name
+from .places import experiment_name
 from .redaction import redacted
+from .sender import connected
 
 log = logging.getLogger(__name__)
 
 
 def log_benchmark(results: Path, parameters: dict[str, str], metrics: dict[str, float]) -> None:
     """To the server that the environment names, or else to the store beside `results`."""
-    uri = connect(Workdir(results.parent))
-    import mlflow
-
     try:
-        mlflow.set_tracking_uri(uri)
-        mlflow.set_experiment(experiment_name())
-        with mlflow.start_run(run_name="bench", tags={"stage": "bench"}):
-            mlflow.log_params(parameters)
-            mlflow.log_metrics(metrics)
-            mlflow.log_artifact(str(results))
-    except (mlflow.MlflowException, OSError) as error:
-        log.warning("bench: MLflow did not take the figures (%s). They are in %s.", redacted(str(error)), results)
+        with connected(Workdir(results.parent)) as uri:
+            import mlflow
+
+            from .run import experiment_id
+
+            mlflow.set_tracking_uri(uri)
+            experiment = experiment_id(mlflow.MlflowClient(uri), experiment_name())
+            with mlflow.start_run(experiment_id=experiment, run_name="bench", tags={"stage": "bench"}):
+                mlflow.log_params(parameters)
+                mlflow.log_metrics(metrics)
+                mlflow.log_artifact(str(results))
+    except Exception as error:  # MLflow's stores and their drivers each have their own kinds
+        log.warning("bench: MLflow did not take the metrics (%s). They are in %s.", redacted(str(error)), results)

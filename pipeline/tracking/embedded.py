@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import secrets
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -10,15 +11,16 @@ from typing import TYPE_CHECKING
 
 from ...storage.artifacts import Workdir
 from ...storage.disk import explained
+from ...storage.errors import StorageError
 from ...storage.folder import Folder
 from ...storage.leases import LEASES, in_turn
 from .outbox import IDENTITY
-from .places import ASIDE, OUTBOX, records_folder, state_folder
+from .places import ASIDE, EXPERIMENT, OUTBOX, records_folder, state_folder
 
 if TYPE_CHECKING:
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
-EXPERIMENT = "xyzflow"
+WRITER = "writer"  # the folder of the lease that says which machine writes
 FORMAT = "xyzflow.store", "1"  # a tag of the default experiment
 
 _QUIET = {
@@ -61,7 +63,8 @@ class Embedded:
         usual, aside = self.folder, self.workdir.folder / ASIDE
         if not aside.is_local or aside.exists():
             return
-        if self.is_ours() if self.database.exists() else not self.artifacts.exists() or self.database.exists():
+        has_files = self.artifacts.exists()  # asked first: a store of ours gets its database before its files
+        if self.is_ours() if self.database.exists() else not has_files:
             return
         with explained("create", aside.path):
             aside.path.mkdir(exist_ok=True)
@@ -79,7 +82,8 @@ class Embedded:
             finally:
                 store.engine.dispose()
         except Exception:  # another version's schema, a write under way, or no store at all: the files have to tell
-            return (self.folder / LEASES).is_dir() and any(self.artifacts.glob("1/*/artifacts/config.yaml"))
+            used = (self.folder / LEASES).is_dir() and any(self.artifacts.glob("1/*/artifacts/config.yaml"))
+            return used or (self.folder / WRITER / LEASES).is_dir()
 
     def open(self) -> str:
         """Its tracking URI, once it exists and this process knows where its files are."""
@@ -87,9 +91,13 @@ class Embedded:
 
         self.step_aside()
         with in_turn(Folder(self.folder), "database"):
-            if not self.database.exists():
-                self._create()
-        follow(self.uri, self.artifacts)
+            try:
+                if not self.database.exists():
+                    self._create()
+                follow(self.uri, self.artifacts)
+            except Exception as error:  # MLflow's, SQLAlchemy's or the system's
+                reason = str(error).partition("\n")[0]
+                raise StorageError(f"Cannot open the MLflow store in {self.folder}: {reason}") from error
         return self.uri
 
     def _create(self) -> None:
@@ -100,12 +108,15 @@ class Embedded:
         draft = self.folder / "draft"
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
-        store = SqlAlchemyStore(_uri(draft / self.database.name), self.artifacts.as_uri())
-        store.set_experiment_tag("0", ExperimentTag(*FORMAT))
-        store.create_experiment(EXPERIMENT)
-        store.engine.dispose()
-        (draft / self.database.name).replace(self.database)
-        draft.rmdir()
+        try:
+            path = draft / f"{secrets.token_hex(4)}.db"  # MLflow reuses the connection of a name that it has seen
+            store = SqlAlchemyStore(_uri(path), self.artifacts.as_uri())
+            store.set_experiment_tag("0", ExperimentTag(*FORMAT))
+            store.create_experiment(EXPERIMENT)
+            store.engine.dispose()
+            path.replace(self.database)
+        finally:
+            shutil.rmtree(draft)
 
 
 def _is_untagged_but_ours(store: SqlAlchemyStore) -> bool:
@@ -117,10 +128,6 @@ def _is_untagged_but_ours(store: SqlAlchemyStore) -> bool:
     oldest = store.search_runs(["1"], "", ViewType.ALL, 1, ["start_time ASC"])
     named = first.name == EXPERIMENT or any(IDENTITY in run.data.tags for run in oldest)
     return beside and named and first.creation_time - default.creation_time < 10_000
-
-
-def experiment_name() -> str:
-    return os.environ.get("MLFLOW_EXPERIMENT_NAME") or EXPERIMENT
 
 
 def import_mlflow() -> None:

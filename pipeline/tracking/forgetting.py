@@ -12,6 +12,7 @@ from .embedded import Embedded, import_mlflow
 from .outbox import IDENTITY, Outbox, identity
 from .paging import every
 from .redaction import redacted
+from .writer import Writer
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -25,7 +26,7 @@ _WRAPPING = ("MLmodel", "conda.yaml", "python_env.yaml", "requirements.txt")  # 
 def forget(workdir: Workdir, artifact: Artifact) -> None:
     """Call it while the manifest is still there. Runs, curves, pictures and registered models stay. Never fails."""
     try:
-        Outbox(workdir, artifact).discard()
+        Outbox.of(workdir, artifact).discard()
         _delete_models(Embedded(workdir), artifact)
     except Exception as error:  # the artifact itself can still be deleted
         log.warning("MLflow may keep a copy of %s. %s", artifact.folder, redacted(str(error).partition("\n")[0]))
@@ -44,16 +45,20 @@ def _delete_models(store: Embedded, artifact: Artifact) -> None:
         return
     uri = store.uri_for_reading()
     root = recorded_root(uri)
-    for model in _unregistered(MlflowClient(uri, uri), artifact):
-        if not model.artifact_location.startswith(root):
-            continue
+    models = [it for it in _unregistered(MlflowClient(uri, uri), artifact) if it.artifact_location.startswith(root)]
+    for model in models:
         folder = Folder(store.artifacts) / model.artifact_location.removeprefix(root)
         for name in (*manifest.files, *_WRAPPING):
             folder.remove(name)
         for path in sorted([folder.path.parent, *folder.path.parent.rglob("*")], reverse=True):
             with suppress(OSError):  # it holds a file of the user's
                 path.rmdir()
-        MlflowClient(store.uri).delete_logged_model(model.model_id)  # last, as it needs room on the disk
+    if models and not (writer := Writer(store)).acquire():  # last, as it needs room on the disk
+        try:
+            for model in models:
+                MlflowClient(store.uri).delete_logged_model(model.model_id)
+        finally:
+            writer.release()
 
 
 def _unregistered(client: MlflowClient, artifact: Artifact) -> list[LoggedModel]:

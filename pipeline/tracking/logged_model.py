@@ -1,7 +1,9 @@
 """A finished MODEL as an MLflow model, for the registry and `mlflow.pyfunc.load_model`."""
 
 import json
-import tempfile
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from importlib import metadata
 from pathlib import Path
 
@@ -10,9 +12,15 @@ from mlflow import MlflowClient, pyfunc
 from mlflow.entities import LoggedModelOutput
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
+from rich.filesize import decimal
 
 from ...models.model_folder import DESCRIPTION
-from ...storage.artifacts import Artifact
+from ...storage.artifacts import Artifact, Manifest
+from ...storage.disk import explained
+from ...storage.errors import StorageError
+from ...storage.folder import Folder
+from ...storage.scratch import scratch
+from .moved import files_on_disk
 
 SIGNATURE = ModelSignature(
     inputs=Schema([ColSpec("long")]),
@@ -33,21 +41,43 @@ def log_model(client: MlflowClient, run_id: str, experiment: str, artifact: Arti
     logged = found[0] if found else client.create_logged_model(experiment, artifact.stage, run_id, tags)
     if logged.status == "READY":
         return
-    with artifact.folder.local() as source, tempfile.TemporaryDirectory() as directory:
+    copy = files_on_disk(client.tracking_uri, logged.artifact_location)
+    with _whole_or_absent(copy, manifest), artifact.folder.local() as source, scratch() as directory:
         pyfunc.save_model(
-            directory,
+            str(directory),
             loader_module=f"{__package__}.loader",
             mlflow_model=Model(run_id=run_id, model_id=logged.model_id, signature=SIGNATURE),
             pip_requirements=[_requirement()],
         )
         for name in manifest.files:  # links, as the weights may be gigabytes
-            Path(directory, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(directory, name).symlink_to(source / name)
-        client.log_model_artifacts(logged.model_id, directory)
+            (directory / name).parent.mkdir(parents=True, exist_ok=True)
+            (directory / name).symlink_to(source / name)
+        with explained("write", copy) if copy else nullcontext():
+            client.log_model_artifacts(logged.model_id, str(directory))
     outputs = client.get_run(run_id).outputs
     if outputs is None or logged.model_id not in {it.model_id for it in outputs.model_outputs}:
         client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, manifest.total)])
     client.finalize_logged_model(logged.model_id, "READY")
+
+
+@contextmanager
+def _whole_or_absent(copy: Path | None, manifest: Manifest) -> Iterator[None]:
+    """A copy that is cut short would hold on to the last of the disk, where a checkpoint is due next."""
+    if copy is None:
+        yield
+        return
+    shutil.rmtree(copy, ignore_errors=True)
+    needed, free = sum(file["bytes"] for file in manifest.files.values()), Folder(copy).free_bytes() or 0
+    if needed > free:
+        raise StorageError(
+            f"Its copy of the model needs {decimal(needed)} in {copy}, and that disk has {decimal(free)} free. "
+            "Free some space there."
+        )
+    try:
+        yield
+    except BaseException:
+        shutil.rmtree(copy, ignore_errors=True)
+        raise
 
 
 def _requirement() -> str:

@@ -10,6 +10,8 @@ import mlflow
 from mlflow.store.artifact.artifact_repository_registry import get_registered_artifact_repositories
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
+from ...storage.documents import KEY_LENGTH, content_hash
+
 _roots: dict[str, tuple[str, str]] = {}  # by tracking URI: the root that the database names, and the real one
 
 
@@ -18,15 +20,21 @@ def recorded_root(uri: str) -> str:
     return mlflow.MlflowClient(uri).get_experiment("0").artifact_location.removesuffix("0")
 
 
-def follow(uri: str, artifacts: Path) -> None:
-    """From now on, this process finds the files of the store at `uri` in `artifacts`."""
+def follow(uri: str, artifacts: Path) -> tuple[str, str]:
+    """From now on, this process finds the files of the store at `uri` in `artifacts`. Gives both roots."""
     _roots[uri] = recorded_root(uri), f"{artifacts.as_uri()}/"
     get_registered_artifact_repositories()["file"] = _Repository  # type: ignore[assignment]
+    return _roots[uri]
 
 
 def experiment_location(uri: str, name: str) -> str | None:
     """For a new experiment of an embedded store, whose files MLflow would put in the current folder."""
-    return _roots[uri][0] + name if uri in _roots else None
+    return _roots[uri][0] + content_hash(name)[:KEY_LENGTH] if uri in _roots else None
+
+
+def files_on_disk(uri: str, location: str) -> Path | None:
+    """The folder behind an artifact location, if the store is an embedded one."""
+    return Path(_Repository(location, uri).artifact_dir) if uri in _roots and location.startswith("file:") else None
 
 
 class _Repository(LocalArtifactRepository):

@@ -10,6 +10,16 @@ from ...storage.folder import Folder
 USUAL = "mlflow"
 ASIDE = "mlflow-xyzflow"  # exists only where the usual folder holds a store of the user's
 OUTBOX = "outbox"
+EXPERIMENT = "xyzflow"
+
+
+def server() -> str | None:
+    """The user's tracking URI. Without one, records go to the embedded store."""
+    return os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
+def experiment_name() -> str:
+    return os.environ.get("MLFLOW_EXPERIMENT_NAME") or EXPERIMENT
 
 
 def state_folder(workdir: Workdir) -> Path:

@@ -5,7 +5,6 @@ import io
 import logging
 import re
 import secrets
-import tempfile
 import textwrap
 from base64 import b64decode
 from pathlib import Path
@@ -16,9 +15,11 @@ from mlflow.exceptions import MlflowException
 from PIL import Image
 
 from ...storage.artifacts import Artifact
-from .embedded import experiment_name
+from ...storage.scratch import scratch
 from .logged_model import log_model
+from .moved import experiment_location
 from .outbox import IDENTITY, RUN, STATUS, Event, identity
+from .paging import every
 from .redaction import redacted
 
 log = logging.getLogger(__name__)
@@ -30,11 +31,11 @@ _FAILURE = "\n\n**Failed**\n\n"
 
 
 class Run:
-    def __init__(self, uri: str, artifact: Artifact) -> None:
+    def __init__(self, uri: str, artifact: Artifact, experiment: str) -> None:
         self.client, self.artifact = MlflowClient(uri), artifact
         self._sender = secrets.token_hex(8)
         self._steps: dict[str, set[int]] = {}  # by metric: those that the server has
-        self._run = self._find_or_create()
+        self._run = self._find_or_create(experiment)
         self.id: str = self._run.info.run_id
         self.experiment: str = self._run.info.experiment_id
 
@@ -65,12 +66,12 @@ class Run:
                 # Sent again it would be refused again, and hold up all that follows.
                 log.warning("MLflow refused a record (%s): %s", event["kind"], redacted(error.message))
 
-    def _find_or_create(self) -> entities.Run:
+    def _find_or_create(self, experiment_name: str) -> entities.Run:
         manifest = self.artifact.manifest()
         known = manifest.info.get(RUN) if manifest else None
         run = self._get(known) if known else None
         if run is None:
-            experiment, name = self._experiment(), identity(self.artifact)
+            experiment, name = experiment_id(self.client, experiment_name), identity(self.artifact)
             run = self._search(experiment, IDENTITY, name) or self.client.create_run(
                 experiment,
                 run_name=f"{self.artifact.settings.get('study', self.artifact.stage)} {self.artifact.key}",
@@ -90,19 +91,6 @@ class Run:
 
     def _search(self, experiment: str, tag: str, value: str) -> entities.Run | None:
         return next(iter(self.client.search_runs([experiment], f"tags.`{tag}` = '{value}'", max_results=1)), None)
-
-    def _experiment(self) -> str:
-        found = self.client.get_experiment_by_name(experiment_name())
-        if found is None:
-            try:
-                return self.client.create_experiment(experiment_name())
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                    raise
-                return self._experiment()
-        if found.lifecycle_stage != "active":  # a deleted experiment keeps its name
-            self.client.restore_experiment(found.experiment_id)
-        return found.experiment_id
 
     def _start(self, event: Event) -> None:
         tags = {SOURCE: event["source"], "config": event["source"], NOTE: self._note(event)}
@@ -150,14 +138,14 @@ class Run:
             self.client.log_image(self.id, image, key=key, step=step, timestamp=event["time"], synchronous=True)
 
     def _files(self, event: Event, run_id: str | None = None) -> None:
-        with tempfile.TemporaryDirectory() as directory:
+        with scratch() as directory:
             for name, content in event["files"].items():
-                path = Path(directory, Path(name).name)
+                path = directory / Path(name).name
                 path.write_bytes(b64decode(content))
                 self.client.log_artifact(run_id or self.id, str(path))
 
     def _child(self, event: Event) -> None:
-        for earlier in self.client.search_runs([self.experiment], f"tags.`{PARENT}` = '{self.id}'"):
+        for earlier in every(self.client.search_runs, [self.experiment], f"tags.`{PARENT}` = '{self.id}'"):
             if earlier.info.run_name == event["name"]:
                 self.client.delete_run(earlier.info.run_id)
         inherited = self.client.get_run(self.id).data.tags
@@ -182,6 +170,21 @@ class Run:
             self.client.log_batch(self.id, tags=tags)
         self.client.set_terminated(self.id, status, event["time"])
         self.artifact.update(None, **{STATUS: status})
+
+
+def experiment_id(client: MlflowClient, name: str) -> str:
+    """Of the experiment with that name, which is made or restored if need be."""
+    found = client.get_experiment_by_name(name)
+    if found is None:
+        try:
+            return client.create_experiment(name, experiment_location(client.tracking_uri, name))
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+            return experiment_id(client, name)
+    if found.lifecycle_stage != "active":  # a deleted experiment keeps its name
+        client.restore_experiment(found.experiment_id)
+    return found.experiment_id
 
 
 def _key(name: str) -> str:

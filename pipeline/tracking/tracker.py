@@ -34,7 +34,7 @@ class Tracker:
 
 
 class Recorder(Tracker):
-    """Metrics wait in memory for the courier's next round. All else is rare, and is posted at once."""
+    """Metrics wait in memory for the sender's next round. All else is rare, and is posted at once."""
 
     def __init__(self, outbox: Outbox) -> None:
         self._outbox = outbox

@@ -1,17 +1,21 @@
+import json
 import logging
 import shutil
 import socket
+import sqlite3
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import mlflow
 import numpy as np
 import pytest
 import torch
 from mlflow import MlflowClient
+from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from PIL import Image
 from ruamel.yaml import YAML
 
@@ -22,10 +26,14 @@ from xyzflow.models.schedule import Schedule
 from xyzflow.models.transformer import Size, Transformer
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.job import Job
-from xyzflow.pipeline.tracking import FlowRun, courier, deliver, forget, track
+from xyzflow.pipeline.tracking import FlowRun, deliver, forget, outbox, sender, stage_sender, track, writer
 from xyzflow.pipeline.tracking.embedded import Embedded
 from xyzflow.pipeline.tracking.outbox import Outbox
+from xyzflow.pipeline.tracking.paging import every
 from xyzflow.pipeline.tracking.redaction import redacted
+from xyzflow.pipeline.tracking.sender import collecting
+from xyzflow.pipeline.tracking.writer import Writer
+from xyzflow.storage.errors import StorageError
 
 PICTURE = Image.fromarray(np.arange(192, dtype=np.uint8).reshape(8, 8, 3))
 
@@ -172,15 +180,15 @@ def test_forgetting_frees_the_weights_but_no_registered_model_curve_or_file_of_t
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     mlflow.register_model(f"models:/{registered}", "student")
     (notes := store / "1" / "models" / old / "artifacts" / "notes.txt").write_text("mine")
-    (outbox := Outbox(job.workdir, artifacts[0])).add("metrics", values={"loss": 2}, step=2)
-    outbox.post()
+    (unsent := Outbox.of(job.workdir, artifacts[0])).add("metrics", values={"loss": 2}, step=2)
+    unsent.post()
 
     for artifact in artifacts[:2]:
         forget(job.workdir, artifact)
     assert {path.parent.parent.name for path in store.rglob("*.safetensors")} == {registered, current}
     assert {model.model_id for model in client.search_logged_models(["1"])} == {registered, current}
     assert list(notes.parent.iterdir()) == [notes]
-    assert steps(client, artifacts[0]) == [1] and not outbox.letters()
+    assert steps(client, artifacts[0]) == [1] and not unsent.batches()
 
 
 def test_a_stage_killed_just_after_finishing_is_closed_by_the_next_command(job, tmp_path):
@@ -196,7 +204,7 @@ def test_a_stage_killed_just_after_finishing_is_closed_by_the_next_command(job, 
 
 
 def test_a_silent_server_holds_up_neither_training_nor_its_end(job, monkeypatch):
-    monkeypatch.setattr(courier, "PATIENCE", 0.2)
+    monkeypatch.setattr(stage_sender, "PATIENCE", 0.2)
     artifact = job.workdir.artifact("distill", {})
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
@@ -204,7 +212,7 @@ def test_a_silent_server_holds_up_neither_training_nor_its_end(job, monkeypatch)
             for step in range(2500):
                 tracker.metrics({"loss": step}, step)
             artifact.finish()
-        assert Outbox(job.workdir, artifact).letters()
+        assert Outbox.of(job.workdir, artifact).batches()
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     monkeypatch.undo()
     deliver(job, artifact)
@@ -260,6 +268,212 @@ def test_a_server_that_was_down_gets_everything_later_and_no_credentials(job, tm
     assert b"denied for ***" in everything
     for secret in (b"hunter2", b"secret+key", b"u:pw", b"signed"):
         assert secret not in everything
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def untagged_store(template, folder, experiment):
+    """A database in `folder` with no tag of ours, whose first experiment has that name."""
+    folder.mkdir(parents=True)
+    store = SqlAlchemyStore(f"sqlite:///{shutil.copy(template / 'mlflow/mlflow.db', folder)}", str(folder))
+    store.delete_experiment_tag("0", "xyzflow.store")
+    store.rename_experiment("1", experiment)
+    run = store.create_run("1", "ada", 0, [], "earlier")
+    store.engine.dispose()
+    return run.info.run_id
+
+
+@pytest.mark.parametrize("kind", ["current", "older", "files alone"])
+def test_a_store_of_the_users_keeps_every_byte_and_ours_goes_beside_it(template, tmp_path, monkeypatch, kind):
+    theirs = tmp_path / "work" / "mlflow"
+    if kind == "current":
+        untagged_store(template, theirs, "mine")
+    else:
+        (theirs / "artifacts" / "1").mkdir(parents=True)
+    if kind == "older":  # MLflow would add the tables that it lacks
+        with closing(sqlite3.connect(theirs / "mlflow.db")) as database:
+            database.executescript("PRAGMA journal_mode=WAL; CREATE TABLE experiments (experiment_id INTEGER)")
+    before, job = contents(theirs), Job.open("smoke", str(theirs.parent))
+    monkeypatch.setattr(Embedded, "_create", lambda store: shutil.copy(template / "mlflow/mlflow.db", store.database))
+    artifact = job.workdir.artifact("distill", {})
+    with stage(job, artifact) as tracker:
+        tracker.metrics({"loss": 1}, 1)
+    forget(job.workdir, artifact)
+    assert contents(theirs) == before
+    assert steps(MlflowClient(f"sqlite:///{theirs}-xyzflow/mlflow.db"), artifact) == [1]
+
+
+def test_a_store_of_the_first_format_is_still_ours(template, tmp_path):
+    earlier = untagged_store(template, tmp_path / "mlflow", "xyzflow")
+    job = Job.open("smoke", str(tmp_path))
+    with stage(job, artifact := job.workdir.artifact("distill", {})):
+        pass
+    runs = all_runs(MlflowClient(f"sqlite:///{tmp_path}/mlflow/mlflow.db"))
+    assert {run.info.run_id for run in runs} == {earlier, artifact.manifest().info["mlflow_run"]}
+
+
+def test_another_experiment_keeps_its_files_in_the_store_too(job, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "my tries")
+    with stage(job, job.workdir.artifact("distill", {})):
+        pass
+    (config,) = tmp_path.rglob("config.yaml")
+    assert config.is_relative_to(Embedded(job.workdir).artifacts)
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    """Moves this process to the machine with that name, which has a home folder of its own."""
+    monkeypatch.setattr(stage_sender, "PATIENCE", 0.2)
+    for module in (sender, stage_sender):
+        monkeypatch.setattr(module, "INTERVAL", 0.05)
+
+    def move(name):
+        until(lambda: not any(thread.name == "mlflow sender" for thread in threading.enumerate()))
+        monkeypatch.setattr(socket, "gethostname", lambda: name)
+        monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / name))
+
+    return move
+
+
+@pytest.mark.parametrize("successor", ["a stage", "up"])
+def test_records_wait_while_another_machine_writes_and_the_next_writer_sends_them(job, machine, monkeypatch, successor):
+    machine("first")
+    store, elsewhere, for_a_server = (
+        Embedded(job.workdir),
+        *(job.workdir.artifact("distill", {"seed": seed}) for seed in (0, 1)),
+    )
+    first = Writer(store)
+    assert first.acquire() is None
+    machine("second")
+    before = store.database.read_bytes()
+    with monkeypatch.context() as patch:
+        patch.setenv("MLFLOW_EXPERIMENT_NAME", "second's")
+        with stage(job, elsewhere) as tracker:
+            tracker.metrics({"loss": 1}, 1)
+            elsewhere.finish()
+    for_a_server.update()
+    (unsent := Outbox.of(job.workdir, for_a_server, embedded=False)).add("metrics", values={"loss": 1}, step=1)
+    unsent.post()
+    machine("third")
+    assert store.database.read_bytes() == before
+
+    first.release()
+    with collecting(job.workdir) if successor == "up" else stage(job, job.workdir.artifact("teacher", {})):
+        until(lambda: not Outbox.of(job.workdir, elsewhere).batches())
+    client = client_of(job)
+    run = run_of(client, elsewhere).info
+    assert (run.status, steps(client, elsewhere)) == ("FINISHED", [1])
+    assert client.get_experiment(run.experiment_id).name == "second's"
+    assert unsent.batches()
+
+
+def test_a_stage_gives_way_to_up_on_another_machine_and_a_second_up_is_refused(job, machine, monkeypatch):
+    machine("node")
+    artifact = job.workdir.artifact("distill", {})
+    with ExitStack() as login, stage(job, artifact) as tracker:
+        monkeypatch.setattr(socket, "gethostname", lambda: "login")
+        login.enter_context(collecting(job.workdir))
+        tracker.metrics({"loss": 1}, 1)
+        until(lambda: "mlflow_run" in artifact.manifest().info and steps(client_of(job), artifact) == [1])
+        monkeypatch.setattr(socket, "gethostname", lambda: "other login")
+        monkeypatch.setattr(writer, "HANDOVER", 0)
+        with pytest.raises(StorageError, match=r"in use by process \d+ on login"), collecting(job.workdir):
+            pass
+
+
+def test_behind_a_url_any_machine_gets_the_records_of_those_that_are_gone(template, tmp_path, machine, monkeypatch):
+    monkeypatch.setattr(Embedded, "_create", lambda store: shutil.copy(template / "mlflow/mlflow.db", store.database))
+    monkeypatch.setattr(outbox, "MERGED", 3)
+    job = Job.open("smoke", f"memory://{tmp_path.name}/work")
+    artifact = job.workdir.artifact("distill", {"distill.lr": 0.5})
+    machine("first")
+    with pytest.raises(SystemExit), stage(job, artifact) as tracker:
+        tracker.image("samples", PICTURE, 1)
+        for step in range(4):
+            tracker.metrics({"loss": 1}, step)
+            until(
+                lambda step=step: "mlflow_run" in artifact.manifest().info and step in steps(client_of(job), artifact)
+            )
+        raise SystemExit(143)
+    machine("second")
+    with stage(job, artifact) as tracker:
+        tracker.metrics({"loss": 1}, 4)
+        artifact.finish()
+    machine("laptop")
+    with collecting(job.workdir):
+        until(lambda: not Outbox.of(job.workdir, artifact).batches())
+    (run,) = all_runs(client := client_of(job))
+    assert (run.info.status, run.data.params) == ("FINISHED", {"distill.lr": "0.5"})
+    assert steps(client, artifact) == [0, 1, 2, 3, 4] and client.list_artifacts(run.info.run_id, "images")
+    assert sum("metrics" in name for name in job.workdir.folder.files()) < 3
+
+
+def test_searches_are_read_to_their_last_page(job):
+    client = client_of(job)
+    runs = {client.create_run("1").info.run_id for _ in range(5)}
+    assert {run.info.run_id for run in every(client.search_runs, ["1"], max_results=2)} == runs
+
+
+SMALL_DISKS = """
+import json, logging, os, shutil, sys, tempfile
+from contextlib import suppress
+from pathlib import Path
+from mlflow import MlflowClient
+from xyzflow.pipeline.job import Job
+from xyzflow.pipeline.tracking import connect, deliver, forget, track
+
+def fill(folder, leaving=0):
+    with suppress(OSError):
+        (folder / "filler").write_bytes(bytes(shutil.disk_usage(folder).free - leaving))
+
+def logged():
+    return [it.status for it in client.search_logged_models(["1"])], len(list(disk.rglob("models/**/*.safetensors")))
+
+logging.basicConfig()
+template, model, disk, temporary = map(Path, sys.argv[1:])
+tempfile.tempdir = str(temporary)
+job = Job.open("smoke", str(shutil.copytree(template, disk / "work")))
+client, artifact, seen = MlflowClient(connect(job.workdir)), job.workdir.artifact("distill", {}), []
+fill(temporary)
+with artifact.working(1), track(job, artifact, {}, None):
+    artifact.finish(model)
+(temporary / "filler").unlink()
+fill(disk, leaving=2**19)
+for _ in range(2):
+    deliver(job, artifact)
+    seen.append(logged())
+    (disk / "filler").unlink(missing_ok=True)
+fill(disk)
+forget(job.workdir, artifact)
+print(json.dumps([*seen, logged()]))
+"""
+
+
+def test_a_full_disk_is_named_leaves_no_cut_model_and_can_be_freed(template, tmp_path):
+    disk, temporary = tmp_path / "disk", tmp_path / "temporary"
+    script = 'mkdir "$1" "$2" && mount -t tmpfs -o size=8m none "$1" && mount -t tmpfs -o size=1m none "$2"'
+    alone = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    if not shutil.which("unshare") or subprocess.run([*alone, script, "", tmp_path / "a", tmp_path / "b"]).returncode:
+        pytest.skip("needs to mount a tmpfs")
+    small_model(tmp_path / "model")
+    (tmp_path / "model" / "more.bin").write_bytes(bytes(2**20))
+    python = [sys.executable, "-c", SMALL_DISKS, template, tmp_path / "model", disk, temporary]
+    command = [*alone, f'{script} && shift 2 && exec "$@"', "", disk, temporary, *python]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
+    assert f"The temporary folder {temporary} is full" in result.stderr
+    assert f"MB in {disk}/work/mlflow/artifacts" in result.stderr
+    assert json.loads(result.stdout) == [[["PENDING"], 0], [["READY"], 1], [[], 0]]
 
 
 WORKER = """
