@@ -3,12 +3,7 @@ name: xyzflow
 
 x-xyzflow: &xyzflow
   image: xyzflow:local
-  pull_policy: build
-  build:
-    context: ..
-    dockerfile: docker/Dockerfile
-    args:
-      TORCH_INDEX: ${TORCH_INDEX:-https://pypi.org/simple}
+  pull_policy: never # the service `image` builds it
   init: true
   restart: unless-stopped
 
@@ -34,6 +29,18 @@ x-checked: &checked
   start_period: 3m
 
 services:
+  # The only one that builds: builds of one tag run side by side, and all but the first fail with "already exists".
+  image:
+    <<: *xyzflow
+    pull_policy: build
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+      args:
+        TORCH_INDEX: ${TORCH_INDEX:-https://pypi.org/simple}
+    restart: "no"
+    command: ["true"]
+
   postgres:
     image: postgres:18
     restart: unless-stopped
@@ -88,6 +95,7 @@ services:
     ports:
       - 127.0.0.1:${PREFECT_PORT:-4200}:4200
     depends_on:
+      image: {condition: service_completed_successfully}
       postgres: {condition: service_healthy}
     healthcheck:
       <<: *checked
@@ -112,6 +120,7 @@ services:
     volumes:
       - artifacts:/artifacts
     depends_on:
+      image: {condition: service_completed_successfully}
       postgres: {condition: service_healthy}
     healthcheck:
       <<: *checked
@@ -123,6 +132,7 @@ services:
     command: [python, -c, "import s3fs; s3fs.S3FileSystem().makedirs('xyzflow', exist_ok=True)"]
     environment: *addresses
     depends_on:
+      image: {condition: service_completed_successfully}
       s3: {condition: service_healthy}
 
   deployments:
@@ -144,7 +154,7 @@ services:
     deploy:
       replicas: ${WORKERS:-2}
     shm_size: 2gb # NCCL passes tensors between GPUs through it
-    stop_grace_period: 40s # a stage writes a checkpoint first
+    stop_grace_period: 310s # a stage writes a checkpoint first, within compute.grace_period
     volumes:
       - work:/work
       - cache:/cache

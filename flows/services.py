@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ..pipeline.errors import PipelineError
+from ..pipeline.stopping import CHECKPOINT_GRACE
 from ..pipeline.tracking import ui
 from ..pipeline.tracking.places import state_folder
 from ..pipeline.tracking.sender import collecting
@@ -91,4 +92,5 @@ def _mlflow(workdir: Workdir, port: int, logs: Path) -> Service:
 def _worker(pool: str, mlflow: str, logs: Path) -> Service:
     arguments = ["worker", "start", f"--pool={pool}", "--type=process", "--install-policy=never"]
     settings = {"MLFLOW_TRACKING_URI": mlflow, "PREFECT_WORKER_QUERY_SECONDS": "2"}
-    return Service("The Prefect worker", "prefect", arguments, settings, logs / "worker.log")
+    grace = CHECKPOINT_GRACE + 10  # its flows first get their own
+    return Service("The Prefect worker", "prefect", arguments, settings, logs / "worker.log", grace=grace)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from ruamel.yaml import YAML
 
 import xyzflow
 
@@ -45,6 +46,14 @@ def test_compose_publishes_on_loopback_alone_and_checks_every_lasting_service():
     assert all("healthcheck" in service for service in services.values() if service["restart"] != "no")
     assert services["worker"]["deploy"]["resources"]["reservations"]["devices"][0]["driver"] == "nvidia"
     assert not any(secret in json.dumps(it["command"]) for it in services.values() for secret in SECRETS.values())
+
+
+def test_one_service_builds_the_image_and_all_that_use_it_come_after():
+    services = YAML(typ="safe").load(ROOT / "docker" / "compose.yaml")["services"]
+    ours = {name: service for name, service in services.items() if service["image"] == "xyzflow:local"}
+    (builder,) = [name for name, service in ours.items() if "build" in service]
+    for name in ours.keys() - {builder}:
+        assert ours[name]["pull_policy"] == "never" and ours[name]["depends_on"].keys() & ours.keys()
 
 
 @pytest.mark.parametrize("missing", SECRETS)
@@ -90,7 +99,7 @@ class Host:
     @contextmanager
     def running(self, name, service):
         command = list(map(self.moved, service["command"]))
-        environment = {key: self.moved(value) for key, value in service["environment"].items()}
+        environment = {key: self.moved(value) for key, value in service.get("environment", {}).items()}
         if name == "s3":  # what the image's entry point adds, and the ports that only the container sees
             inner = [f"-{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
             ports = zip([*inner, "-s3.port.grpc"], self.terminal.free_ports(7), strict=True)
