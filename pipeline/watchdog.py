@@ -15,6 +15,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from torch import distributed
 
@@ -57,8 +58,8 @@ class Watchdog:
         self._store_error = ""
         self._closed = threading.Event()
         # A connection of its own, since NCCL holds the first while it waits for a late rank.
-        store = distributed.distributed_c10d._get_default_store().clone()
-        self._heart = threading.Thread(target=self._beat, args=[store], name="heartbeat", daemon=True)
+        store: Any = distributed.distributed_c10d._get_default_store()  # torch's stubs lack `clone`
+        self._heart = threading.Thread(target=self._beat, args=[store.clone()], name="heartbeat", daemon=True)
         self._heart.start()
         # A thread of its own, since the store blocks when the rank that serves it freezes.
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
