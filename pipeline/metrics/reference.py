@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from ..errors import PipelineError
+from ..sources.urls import shown
 from . import adm
 from .extractor import Extractor
 from .image_sets import ImageSet, Shape, file_digest, open_images
@@ -29,7 +30,7 @@ class Reference:
 
     @classmethod
     def open(cls, source: str, shape: Shape, pad: bool = False) -> Self:
-        name, path = Path(source).name or source, Path(source).expanduser()
+        name, path = Path(shown(source)).name or source, Path(source).expanduser()
         statistics = adm.read_statistics(path) if adm.is_array_file(source) else None
         if statistics is None:
             return cls.of(open_images(name, source, shape, pad))

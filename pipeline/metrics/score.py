@@ -15,6 +15,7 @@ from ..plots import save_pictures
 from ..report import Results
 from ..sources.decoding import Unreadable
 from ..sources.finding import find_collection
+from ..sources.urls import shown
 from . import adm
 from .cache import Cache
 from .choice import examples_in, pretrained_extractor
@@ -49,11 +50,11 @@ def score(
     shape = (3, side, side)
     sets = [open_images(name, source, shape, pad) for name, source in zip(_names(samples), samples, strict=True)]
     for source, images in zip(samples, sets, strict=True):
-        require_enough(source, images.count)
+        require_enough(shown(source), images.count)
     target = Reference.open(reference, shape, pad)
     pretrained = pretrained_extractor(features, shape, target, lambda: target.images and examples_in(target.images))
     if pretrained is None and target.images is None:
-        raise PipelineError(f"The classifier learns from the reference's images, and {reference} has none.")
+        raise PipelineError(f"The classifier learns from the reference's images, and {target.name} has none.")
 
     with scratch() as temporary:
         cache = Cache(Workdir(workdir or temporary / "cache"))
@@ -83,11 +84,11 @@ def _side(source: str) -> int:
                 with suppress(Unreadable):
                     sizes.add(collection.image(index).size)
         except OSError as error:
-            raise PipelineError(f"Cannot read {error.filename or source}: {error.strerror}.") from None
+            raise PipelineError(f"Cannot read {error.filename or shown(source)}: {error.strerror}.") from None
     sides = {side for size in sizes for side in size}
     if len(sides) != 1:
         raise PipelineError(
-            f"The images in {source} are not squares of one size. Give the size to compare them at: --size."
+            f"The images in {shown(source)} are not squares of one size. Give the size to compare them at: --size."
         )
     return sides.pop()
 
@@ -95,7 +96,7 @@ def _side(source: str) -> int:
 def _names(sources: Sequence[str]) -> list[str]:
     """Names that are safe in files and spreadsheets, and that differ."""
     names: list[str] = []
-    for source in sources:
+    for source in map(shown, sources):
         stem = Path(source).stem if adm.is_array_file(source) else Path(source).resolve().name
         base = name = re.sub(r"[^\w ()+-]", "_", stem).lstrip(" ()+-")[:NAME_LENGTH] or "samples"
         number = 1

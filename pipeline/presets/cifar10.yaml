@@ -1,5 +1,5 @@
 # A public unconditional UNet as the teacher, sized for an hour on a CPU. With a GPU, raise the counts a hundredfold.
-# There is no real data, so it ends at regression and is scored against the teacher.
+# There is no real data, so it ends at regression and is scored against the teacher, in DINOv2's features.
 teacher:
   source: google/ddpm-cifar10-32
 student:
