@@ -52,13 +52,14 @@ def score(
     for source, images in zip(samples, sets, strict=True):
         require_enough(shown(source), images.count)
     target = Reference.open(reference, shape, pad)
-    pretrained = pretrained_extractor(features, shape, target, lambda: target.images and examples_in(target.images))
-    if pretrained is None and target.images is None:
+    real = target.images
+    pretrained = pretrained_extractor(features, shape, target, lambda: examples_in(real) if real else None)
+    if pretrained is None and real is None:
         raise PipelineError(f"The classifier learns from the reference's images, and {target.name} has none.")
 
     with scratch() as temporary:
         cache = Cache(Workdir(workdir or temporary / "cache"))
-        extractor = pretrained or cache.classifier(target.images)  # type: ignore[arg-type]
+        extractor = pretrained or cache.classifier(real)  # type: ignore[arg-type]
         comparison = Comparison(target, None, sets[0].count, extractor, cache, best_device())
         for images in sets:
             comparison.add(images)

@@ -147,9 +147,9 @@ class Evaluate(Stage):
         if config.data.source is not None:
             return examples_in(source_images("training images", config.data, shape))
         if reference := self._reference():
-            return reference.images and examples_in(reference.images)
+            return examples_in(reference.images) if reference.images else None
         teacher = outside_teacher(config)
-        return teacher and Examples(config.evaluate.samples, len(teacher.classes), shape[0] == 1)
+        return Examples(config.evaluate.samples, len(teacher.classes), shape[0] == 1) if teacher else None
 
     def _others(self) -> list[ImageSet]:
         shape, pad = space(self.config).image_shape, self.config.data.pad
