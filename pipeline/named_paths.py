@@ -4,8 +4,10 @@ import glob
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
+from ..storage.disk import explained
 from ..storage.folder import Folder
 
 
@@ -51,11 +53,9 @@ def _paths(text: str) -> Iterator[Path]:
 
 def _links_in(folder: Path) -> Iterator[Path]:
     """Where the links in a folder lead, at any depth. One that cannot be listed is of no use to a stage either."""
-    try:
-        with os.scandir(folder) as listing:
-            entries = [entry for entry in listing if not entry.is_file(follow_symlinks=False)]
-    except (NotADirectoryError, FileNotFoundError, PermissionError):
-        return
+    entries = []
+    with explained("list", folder), suppress(NotADirectoryError, FileNotFoundError, PermissionError):
+        entries = [entry for entry in os.scandir(folder) if not entry.is_file(follow_symlinks=False)]
     for entry in entries:
         yield from [_real(entry.path)] if entry.is_symlink() else _links_in(Path(entry.path))
 
