@@ -92,7 +92,7 @@ class Folder:
         """The first symbolic link between this folder and the file, which may itself be one."""
         if not self.is_local:
             return None
-        way = [self.path / part for part in (*reversed(Path(name).parents[:-1]), name)]
+        way = [self.path / part for part in (*reversed(Path(name).parents[:-1]), Path(name))]
         with explained("read", self._at(name)):
             return next((path for path in way if path.is_symlink()), None)
 

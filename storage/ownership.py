@@ -58,7 +58,8 @@ def checkpoint_files(checkpoints: Folder, step: str) -> dict[str, int]:
 
 def artifact_files(folder: Folder, manifest: Manifest) -> dict[str, int]:
     """The bytes of all that XYZFlow wrote beside a manifest. A record comes before the files that it vouches for."""
-    found, named = {}, [*manifest.files]
+    found: dict[str, int] = {}
+    named = [*manifest.files]
     for step in _steps(folder):
         found |= {f"{CHECKPOINTS}/{name}": size for name, size in checkpoint_files(folder / CHECKPOINTS, step).items()}
     if manifest.stage == "features":
