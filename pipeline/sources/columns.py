@@ -11,10 +11,7 @@ log = logging.getLogger(__name__)
 
 GLANCE = 1000  # rows
 
-_LABELS = (
-    "label", "labels", "cls", "class", "fine_label", "label_id", "class_id", "class_label", "class_index", "class_idx",
-    "label_name", "class_name", "classname", "category", "category_id", "category_name", "target", "synset", "wnid",
-)  # fmt: skip
+_LABELS = ("label", "labels", "cls", "class", "fine_label", "class_name", "category")
 _OTHER_THINGS = re.compile(
     r"(.*_)?(text|caption|prompt|description|title|tag|url|path|file|filename|key|seed|width|height|size|resolution"
     r"|channel|format|mode|split|set|subset|fold|source|licen[cs]e|author|date|time|timestamp|score|status|note)s?(_.*)?"

@@ -1,4 +1,4 @@
-"""Local, uncompressed copies of the shards that cannot be read in place."""
+"""Local copies of the images in shards that cannot be read in place."""
 
 import fcntl
 import os
@@ -11,14 +11,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from ...storage.scratch import is_full_disk, scratch
+from ...storage.scratch import is_full_disk
 from ..errors import PipelineError
 from .index import Index
 
 KEPT = "XYZFLOW_DATA_CACHE"
 
 Unpack = Callable[[Path], Index]
-"""Writes a copy at this path. It may use the rest of the path's folder too."""
+"""Writes a copy at this path."""
 
 
 class Copies:
@@ -31,10 +31,9 @@ class Copies:
         self._ready, self._starting = False, threading.Lock()
 
     def index(self, unpack: Unpack) -> Index:
-        """Most commands want only the fingerprint, so this takes no lasting space unless the copies are kept."""
+        """Most commands want only the fingerprint, so this takes no space unless the copies are kept."""
         if not self._kept:
-            with scratch() as folder:
-                return unpack(folder / "copy")
+            return unpack(Path(os.devnull))
         self._start()
         with self._explained(), tempfile.TemporaryDirectory(".part", dir=self._folder) as name:
             index = unpack(Path(name, "copy"))

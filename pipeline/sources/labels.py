@@ -5,6 +5,7 @@ import logging
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +41,8 @@ def as_text(value: object) -> str:
     """One spelling for a label, whatever the format of its table. Empty where there is no label."""
     if value is None or value != value:  # NaN
         return ""
+    if isinstance(value, datetime):  # what Arrow makes of a name such as 2020-01-31
+        return str(value).removesuffix(" 00:00:00")
     text = json.dumps(value, default=str) if isinstance(value, list | dict) else str(value)
     text = unicodedata.normalize("NFC", " ".join(text.split()))
     if whole := _WHOLE.fullmatch(text):

@@ -2,13 +2,16 @@
 
 import hashlib
 import io
+import os
 import re
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
+from fsspec.compression import compr
 from PIL.Image import Image
 
 from ..errors import PipelineError
@@ -18,10 +21,11 @@ from .decoding import decode
 from .index import Index
 from .labels import Classes, are_classes, classes_of, encoded, in_folder_order, joined
 from .memo import Stamp, file_stamp, remembered, scanned
-from .tars import damaged, decompress, index_tar, is_compressed, member_name
-from .urls import download, is_url, shown, url_stamp
+from .tars import damaged, index_tar
+from .urls import is_url, shown, streamed, url_stamp
 
 _SUFFIX = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst|parquet)$", re.IGNORECASE)
+_CODECS = {"gz": "gzip", "bz": "bz2", "xz": "xz", "zst": "zstd"}
 
 
 def shard_suffix(place: str) -> str:
@@ -30,38 +34,42 @@ def shard_suffix(place: str) -> str:
     return match[0].lower() if match else ""
 
 
+def _zstd(file: BinaryIO) -> BinaryIO:
+    import pyarrow  # fsspec would need one more package
+
+    return pyarrow.CompressedInputStream(file, "zstd")
+
+
 class Shard:
     def __init__(self, place: str, labelled: bool, column: str | None, alone: bool) -> None:
-        self.remote, self.parquet = is_url(place), shard_suffix(place) == ".parquet"
+        self.remote, self._suffix = is_url(place), shard_suffix(place)
         self.place = place if self.remote else str(Path(place).absolute())
-        self.name = shown(place)
-        self.in_place = not (self.remote or self.parquet or is_compressed(Path(place)))
+        self.name, self.parquet = shown(place), self._suffix == ".parquet"
+        self.in_place = self._suffix == ".tar" and not self.remote
         self._options = labelled, column, alone
 
     def stamp(self) -> Stamp | None:
         return url_stamp(self.place) if self.remote else file_stamp([self.place])
 
     def index(self, stamp: Stamp | None, copies: Copies) -> Index:
-        def read() -> Index:
-            if self.in_place:
-                return index_tar(Path(self.place), self.name, *self._options)
-            return copies.index(self.unpack)
+        read = partial(self.unpack, None) if self.in_place else partial(copies.index, self.unpack)
+        return Index.of(remembered(f"index {self._options}", stamp, lambda: read().findings()))
 
-        return Index.of(remembered(f"shard {self._options}", stamp, lambda: read().findings()))
-
-    def unpack(self, copy: Path) -> Index:
-        path = copy.with_name("download") if self.remote else Path(self.place)
-        if self.remote:
-            download(self.place, path)
+    def unpack(self, copy: Path | None) -> Index:
         if self.parquet:
-            from .parquet import unpack_parquet  # its libraries take seconds to import
+            from .parquet import index_parquet  # its libraries take seconds to import
 
-            return unpack_parquet(path, copy, self.name, *self._options[:2])
-        if self.remote and not is_compressed(path):
-            path.replace(copy)
-        else:
-            decompress(path, copy, self.name)
-        return index_tar(copy, self.name, *self._options)
+            return index_parquet(self.place, copy, self.name, *self._options[:2])
+        codec = next((codec for ending, codec in _CODECS.items() if ending in self._suffix), None)
+
+        def read(file: BinaryIO) -> Index:
+            with _zstd(file) if codec == "zstd" else compr[codec](file, mode="rb") as tar:
+                return index_tar(tar, copy, self.name, *self._options)
+
+        if self.remote:
+            return streamed(self.place, read)
+        with Path(self.place).open("rb") as file:
+            return read(file)
 
 
 class Shards(Collection):
@@ -72,7 +80,7 @@ class Shards(Collection):
             stamps = list(pool.map(Shard.stamp, shards))
         indexes = scanned(lambda shard: shards[shard].index(stamps[shard], self._copies), len(shards))
         self._digest = hashlib.sha256(b"".join(index.digest for index in indexes)).hexdigest()
-        self._keys = [index.key() for index in indexes]
+        self._keys, self._names = [index.key() for index in indexes], [index.names for index in indexes]
         self._ends = np.cumsum([len(index.places) for index in indexes])
         self._places = np.concatenate([index.places for index in indexes])
         if not len(self._places):
@@ -93,10 +101,10 @@ class Shards(Collection):
         return decode(io.BytesIO(content))
 
     def item_name(self, index: int) -> str:
-        number, place = self._number(index), int(self._places[index, 0])
-        shard = self._shards[number]
-        inside = f", row {place}" if shard.parquet else f"/{member_name(self._path(number), place)}"
-        return shard.name.rpartition("/")[2] + inside
+        number, start = self._number(index), int(self._places[index, 0])
+        shard, names = self._shards[number], self._names[number]
+        inside = os.fsdecode(names[start : names.index(0, start)])
+        return shard.name.rpartition("/")[2] + (", " if shard.parquet else "/") + inside
 
     def _number(self, index: int) -> int:
         return int(np.searchsorted(self._ends, index, side="right"))

@@ -1,34 +1,29 @@
 """Files that list images with their labels: Hugging Face's metadata files, and StyleGAN's and EDM's dataset.json."""
 
-import csv
-import io
 import json
 import logging
 import posixpath
+import shutil
 import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, BinaryIO
 
+from ...storage.errors import StorageError
+from ...storage.scratch import scratch
 from ..errors import PipelineError
 from .columns import GLANCE, label_column, plain
 from .labels import OR_UNLABELLED, Labels, as_text, encoded
 
 log = logging.getLogger(__name__)
 
-Row = dict[str, Any]
-
-_FILE_COLUMNS = (
-    "file_name", "image_file_name", "filename", "file", "file_path", "filepath", "path", "image_path", "image_name",
-    "image", "img",
-)  # fmt: skip
-_TITLE_LINES = 20
-_SURPLUS = "\0"  # marks a row that is longer than the header
+_FILE_COLUMNS = ("file_name", "image_file_name", "filename", "file", "path", "image")
+_NO_HEADER = "it starts with no header with the column file_name"
 
 
 def is_table_name(name: str) -> bool:
-    return posixpath.basename(name).lower() in _READERS
+    return posixpath.basename(name).lower() in ("metadata.csv", "metadata.jsonl", "metadata.parquet", "dataset.json")
 
 
 def listed_labels(
@@ -73,85 +68,49 @@ def _tidy(path: str) -> str:
 
 
 def _labelled_files(file: BinaryIO, table: str, chosen: str | None) -> Iterator[tuple[str, str]]:
+    kind = table.lower().rpartition(".")[2]
     try:
-        rows = _READERS[posixpath.basename(table).lower()](file)
+        rows = _stylegan(file) if kind == "json" else _metadata(file, kind)
         if not (first := list(islice(rows, GLANCE))):
-            if table.lower().endswith("dataset.json"):
+            if kind == "json":
                 return
             raise ValueError("it has no rows")
-        sample = {column: [row.get(column) for row in first] for column in dict.fromkeys(chain(*first))}
-        files = _file_column(sample)
-        others = {name: values for name, values in sample.items() if name not in (files, _SURPLUS)}
+        named = {plain(column): column for column in first[0]}
+        files = next((named[name] for name in _FILE_COLUMNS if name in named), None)
+        if files is None and named.keys().isdisjoint(("text", "caption", "prompt")):
+            raise ValueError(f"{_NO_HEADER}, or is not UTF-8 text")
+        others = {name: [row.get(name) for row in first] for name in first[0] if name not in (files, ",")}
         if (column := label_column(others, chosen, table)) is None:
             return
         if files is None:
-            raise ValueError("it has no header with the column file_name")
+            raise ValueError(_NO_HEADER)
         for row in chain(first, rows):
-            if _SURPLUS in row:
+            if row.get(","):
                 raise ValueError(f"the row of {row[files]} has more values than the header, so it may lack quotes")
-            if label := as_text(row.get(column)):
-                label.encode()  # the bytes of another encoding do harm only here
+            if "\N{REPLACEMENT CHARACTER}" in (label := as_text(row.get(column))):
+                raise ValueError("it is not UTF-8 text")
+            if label:
                 yield str(row.get(files) or "").strip(), label
-    except (ValueError, RecursionError, csv.Error) as error:
-        problem = "it is not UTF-8 text" if isinstance(error, UnicodeError) else str(error).rstrip(".")
+    except (PipelineError, StorageError, MemoryError):
+        raise
+    except Exception as error:  # datasets passes on the many kinds of pandas and Arrow
+        problem = "it is not UTF-8 text" if isinstance(error, UnicodeError) else str(error).strip().rstrip(".")
         raise PipelineError(f"Cannot read {table}: {problem}. Mend it, {OR_UNLABELLED}") from None
 
 
-def _file_column(columns: Iterable[str]) -> str | None:
-    named = {plain(column): column for column in columns}
-    return next((named[name] for name in _FILE_COLUMNS if name in named), None)
+def _metadata(file: BinaryIO, kind: str) -> Iterator[dict[str, Any]]:
+    from .rows import csv_rows, jsonl_rows, named_parquet_rows  # datasets takes seconds to import
+
+    with scratch() as folder:  # the file may lie in an archive
+        with (path := folder / f"metadata.{kind}").open("wb") as out:
+            shutil.copyfileobj(file, out)
+        yield from {"csv": csv_rows, "jsonl": jsonl_rows, "parquet": named_parquet_rows}[kind](path)
 
 
-def _csv(file: BinaryIO) -> Iterator[Row]:
-    """Every value stays text, so that a class may be called NA or null. A title above the header is passed over."""
-    with io.TextIOWrapper(file, "utf-8-sig", "surrogateescape", newline="") as lines:
-        start = list(islice(lines, _TITLE_LINES))
-        if "\0" in "".join(start):
-            raise UnicodeError
-        headers = [
-            (number, mark, header)
-            for number, line in enumerate(start)
-            for mark in ",;\t|"
-            if len(header := next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])) > 1
-        ]
-        number, mark, header = next(chain((it for it in headers if _file_column(it[2])), headers), (0, ",", [""]))
-        for row in csv.reader(chain(start[number + 1 :], lines), delimiter=mark, skipinitialspace=True):
-            if row != header and "".join(row).strip():
-                surplus = {_SURPLUS: True} if "".join(row[len(header) :]).strip() else {}
-                yield dict(zip(header, row, strict=False)) | surplus
-
-
-def _jsonl(file: BinaryIO) -> Iterator[Row]:
-    with io.TextIOWrapper(file, "utf-8-sig", "surrogateescape") as lines:
-        for number, line in enumerate(lines, 1):
-            try:
-                row = json.loads(line.strip() or "{}")
-            except json.JSONDecodeError:
-                row = None
-            if not isinstance(row, dict):
-                raise ValueError(f"line {number:,} is no JSON object")
-            if row:
-                yield row
-
-
-def _parquet(file: BinaryIO) -> Iterator[Row]:
-    from .parquet import named_rows
-
-    return named_rows(file)
-
-
-def _stylegan(file: BinaryIO) -> Iterator[Row]:
+def _stylegan(file: BinaryIO) -> Iterator[dict[str, Any]]:
     """{"labels": [[path, label], ...]}, or null for the list. Other programs use the file's name for other things."""
     content = file.read()
     record = json.loads(content) if b'"labels"' in content.replace(b"\0", b"") else None
     pairs = record.get("labels") if isinstance(record, dict) else None
     if isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         yield from ({"file_name": name, "label": label} for name, label in pairs)
-
-
-_READERS: dict[str, Callable[[BinaryIO], Iterator[Row]]] = {
-    "metadata.csv": _csv,
-    "metadata.jsonl": _jsonl,
-    "metadata.parquet": _parquet,
-    "dataset.json": _stylegan,
-}

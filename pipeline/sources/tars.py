@@ -1,28 +1,21 @@
-"""One tar: WebDataset samples, or an archive of a folder of images. Nothing in it is unpickled."""
+"""One tar, streamed through `webdataset`: its samples, or a folder of images. Nothing in it is unpickled."""
 
-import bz2
 import gzip
-import hashlib
 import io
 import json
 import lzma
 import os
-import re
-import shutil
 import tarfile
 import zlib
-from array import array
-from collections.abc import Callable, Iterator
-from itertools import groupby
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
-
-import numpy as np
 
 from ..errors import PipelineError
 from .collection import MAX_CLASSES, SPLITS, is_junk
 from .decoding import is_image_name
-from .index import Index
+from .index import Index, Item, indexed
 from .labels import NO_LABEL, OR_UNLABELLED, Labels, are_buckets, as_text, encoded, wordnet_ids
 from .tables import is_table_name, listed_labels
 
@@ -30,98 +23,102 @@ MAX_MEMBER_BYTES = 2**30
 _LABEL_KEYS = ("label", "cls", "class")
 
 
-def _zstd(path: Path) -> Any:
-    import pyarrow
-
-    return pyarrow.CompressedInputStream(str(path), "zstd")
-
-
-# tarfile's own streaming, which webdataset uses, checks no checksum and takes a cut between members for the end.
-_DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh[1-9]1AY&SY": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-    b"\\(\xb5/\xfd": _zstd,
-}
-
-
-def is_compressed(path: Path) -> bool:
-    """By content: browsers and servers unpack files without renaming them."""
-    return _decompressor(path) is not None
-
-
-def decompress(path: Path, copy: Path, name: str) -> None:
-    opened = _decompressor(path)
-    assert opened is not None
-    try:
-        with opened(path) as file, copy.open("wb") as out:
-            shutil.copyfileobj(file, out, 2**20)
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        if getattr(error, "errno", None):
-            raise  # the machine's fault, not the file's
-        raise damaged(name, str(error)) from None
-
-
-def index_tar(path: Path, name: str, labelled: bool, column: str | None, alone: bool) -> Index:
+def index_tar(file: BinaryIO, copy: Path | None, name: str, labelled: bool, column: str | None, alone: bool) -> Index:
     """`alone` says that the tar is a whole data set, and so may be an archive of class folders."""
-    places, digest = array("q"), hashlib.sha256()
-    names, texts, tables, bare = [], [], dict[str, tarfile.TarInfo](), True
-    with path.open("rb") as file, path.open("rb") as contents:
+    tables, bare = dict[str, bytes](), True
 
-        def read(member: tarfile.TarInfo) -> bytes:
-            if member.size > MAX_MEMBER_BYTES:
-                raise PipelineError(f"{name}/{member.name} is over the limit of 1 GiB. Leave it out.")
-            contents.seek(member.offset_data)
-            return contents.read(member.size)
+    def items() -> Iterator[Item]:
+        nonlocal bare
+        for key, members in _samples(file, name):
+            tables.update({it.name: it.content for it in members.values() if is_table_name(it.name)})
+            images = {extension: it for extension, it in members.items() if is_image_name(it.name)}
+            label = _label(members, f"{name}/{key}") if labelled else NO_LABEL
+            if not images and label == NO_LABEL:
+                continue
+            meant = [it for extension, it in images.items() if "." not in extension] or list(images.values())
+            if len(meant) != 1:
+                raise PipelineError(
+                    f"{name}: the sample {key} has {len(images)} images. It needs one, next to its label, and "
+                    "its key ends at the first dot. `tar --sort=name` keeps a sample's members together."
+                )
+            bare = bare and len(members) == 1
+            yield meant[0]._replace(label=as_text(label))
 
-        try:
-            for key, group in groupby(_members(file), key=lambda member: _key_and_extension(member)[0]):
-                members = [(_key_and_extension(member)[1], member) for member in group]
-                tables |= {member.name: member for _, member in members if is_table_name(member.name)}
-                images = [member for _, member in members if is_image_name(member.name)]
-                plain = [member for extension, member in members if member in images and "." not in extension]
-                sides = {kind: read(member) for kind, member in members if labelled and kind in ("cls", "json")}
-                label = _label(sides, f"{name}/{key}")
-                if not images and label == NO_LABEL:
-                    continue
-                if len(plain or images) != 1:
-                    raise PipelineError(
-                        f"{name}: the sample {key} has {len(images)} images. It needs one, next to its label, and "
-                        "its key ends at the first dot. `tar --sort=name` keeps a sample's members together."
-                    )
-                (image,) = plain or images
-                places.extend((image.offset, image.offset_data, image.size))
-                digest.update(hashlib.sha256(read(image)).digest())
-                names.append(image.name)
-                texts.append(as_text(label))
-                bare = bare and len(members) == 1
-        except tarfile.TarError as error:
-            raise damaged(name, str(error)) from None
-        index = Index(np.array(places, np.int64).reshape(-1, 3), digest.digest(), encoded(texts))
-        if not labelled or not names or (index.labels.values and column is None):
-            return index
-        labels = listed_labels(names, tables, lambda table: io.BytesIO(read(tables[table])), name, column)
-    if labels is not None:
+    index = indexed(items(), copy)
+    if not labelled or not index.names or (index.labels.values and column is None):
+        return index
+    names = os.fsdecode(index.names).split("\0")[:-1]
+    if (labels := listed_labels(names, tables, lambda table: io.BytesIO(tables[table]), name, column)) is not None:
         return index._replace(labels=labels)
     if alone and bare and (folders := _class_folders(names, name)):
         return index._replace(labels=folders, origin="folders")
     return index._replace(labels=wordnet_ids(names), origin="file names")
 
 
-def member_name(path: Path, header: int) -> str:
-    with path.open("rb") as file:
-        file.seek(header)
-        return next(_members(file)).name
-
-
 def damaged(name: str, problem: str) -> PipelineError:
-    return PipelineError(f"{name} is cut short, damaged or no tar: {problem}. Download or pack it again.")
+    return PipelineError(
+        f"{name} is cut short, damaged or no tar of the kind that its suffix says: {problem}. "
+        "Download or pack it again, or rename it."
+    )
 
 
-def _decompressor(path: Path) -> Callable[[Path], Any] | None:
-    with path.open("rb") as file:
-        start = file.read(16)
-    return next((opened for magic, opened in _DECOMPRESSORS.items() if re.match(magic, start)), None)
+class _Watched:
+    """The stream under `webdataset`, which passes over links and takes a cut or a spoilt header for the end."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._position, self._last = file, 0, b""
+        self.start = self._end = 0  # of the latest file's content
+
+    def read(self, size: int) -> bytes:
+        """Never past a header, so that the latest block is the one that the reader is at."""
+        left = self._end - self._position
+        self._last = self._file.read(min(size, left) if left > 0 else tarfile.BLOCKSIZE)
+        self._position += len(self._last)
+        if left <= 0:
+            with suppress(tarfile.HeaderError):
+                header = tarfile.TarInfo.frombuf(self._last, "utf-8", "surrogateescape")
+                if (header.islnk() or header.issym()) and not _is_hidden(header.name):
+                    raise tarfile.ReadError(f"{header.name} is a link (`tar -h --hard-dereference` stores the files)")
+                if header.isfile():
+                    self.start, self._end = self._position, self._position + header.size + -header.size % 512
+        return self._last
+
+    def wanted(self, name: str) -> bool:
+        if not self.start:  # tarfile has unpacked it, without checking it
+            raise tarfile.ReadError("it is compressed")
+        fits = self._end - self.start <= MAX_MEMBER_BYTES
+        if not fits and is_image_name(name):
+            raise tarfile.ReadError(f"{name} is over the limit of 1 GiB")
+        return fits and not _is_hidden(name)
+
+    def check_end(self) -> None:
+        """A whole tar ends in zeros. Reading them all makes a decompressor verify its checksum."""
+        rest = iter(lambda: self._file.read(2**20), b"")
+        if self._last != bytes(tarfile.BLOCKSIZE) or any(block.strip(b"\0") for block in rest):
+            raise tarfile.ReadError("it has no proper end")
+
+
+def _samples(file: BinaryIO, name: str) -> Iterator[tuple[str, dict[str, Item]]]:
+    """Each key, with its members by extension."""
+    from webdataset.tariterators import group_by_keys, tar_file_iterator  # imports torch
+
+    def members() -> Iterator[dict[str, Any]]:
+        stream = _Watched(file)
+        for it in tar_file_iterator(stream, skip_meta=None, select_files=stream.wanted):
+            yield it | {"data": Item(it["fname"], it["data"], start=stream.start), "__url__": name}
+        stream.check_end()
+
+    try:
+        for sample in group_by_keys(members()):
+            yield sample["__key__"], {extension: it for extension, it in sample.items() if isinstance(it, Item)}
+    except (tarfile.TarError, ValueError, OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if isinstance(error, OSError) and (error.errno or type(error) not in (OSError, gzip.BadGzipFile)):
+            raise  # the fault of the machine or the network, not the file's
+        raise damaged(name, str(error.args[0]).partition(" @ ")[0]) from None
+
+
+def _is_hidden(member: str) -> bool:
+    return any(is_junk(part) for part in member.split("/") if part not in (".", ".."))
 
 
 def _class_folders(images: list[str], name: str) -> Labels | None:
@@ -138,35 +135,12 @@ def _class_folders(images: list[str], name: str) -> Labels | None:
     return None if are_buckets(folders.values) else folders
 
 
-def _members(file: BinaryIO) -> Iterator[tarfile.TarInfo]:
-    with tarfile.open(fileobj=file, mode="r:") as tar:
-        while member := tar.next():
-            tar.members.clear()  # type: ignore[attr-defined]
-            if any(is_junk(part) for part in member.name.split("/") if part not in (".", "..")):
-                continue
-            if member.islnk() or member.issym():
-                raise tarfile.ReadError(f"{member.name} is a link (`tar -h --hard-dereference` stores the files)")
-            if member.isfile():
-                yield member
-        # tarfile takes a cut between members, or a spoilt header, for the end. A whole tar ends in zeros.
-        file.seek(tar.offset)
-        rest = file.read(2**24)
-        if len(rest) < tarfile.BLOCKSIZE or rest.strip(b"\0"):
-            raise tarfile.ReadError("it has no proper end")
-
-
-def _key_and_extension(member: tarfile.TarInfo) -> tuple[str, str]:
-    folder, slash, name = member.name.rpartition("/")
-    stem, _, extension = name.partition(".")
-    return folder + slash + stem, extension.lower()
-
-
-def _label(texts: dict[str, bytes], sample: str) -> int:
+def _label(members: dict[str, Item], sample: str) -> int:
     try:
-        if "cls" in texts:
-            value = texts["cls"].decode("utf-8-sig")
+        if "cls" in members:
+            value = members["cls"].content.decode("utf-8-sig")
         else:
-            record = json.loads(texts.get("json", b"{}"))
+            record = json.loads(members["json"].content) if "json" in members else {}
             keys = [key for key in _LABEL_KEYS if key in record] if isinstance(record, dict) else []
             value = str(record[keys[0]] if keys else NO_LABEL)
         if NO_LABEL <= int(value) < MAX_CLASSES:

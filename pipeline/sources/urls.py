@@ -1,12 +1,13 @@
 """Files at a URL, through fsspec. No message shows a URL's password or signature."""
 
+import io
 import logging
 import re
 import time
 from collections.abc import Callable
 from email.utils import parsedate_to_datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 from urllib.parse import quote, unquote
 
 import fsspec
@@ -65,6 +66,17 @@ def download(url: str, target: Path) -> None:
     _tried(url, lambda fs, path: fs.get_file(path, str(target)))
 
 
+def streamed(url: str, read: Callable[[BinaryIO], T]) -> T:
+    """`read` starts over if the connection breaks."""
+
+    def once(fs: Any, path: str) -> T:
+        # Without blocks, HTTP makes one request, and needs no server that knows ranges.
+        with fs.open(path, block_size=0 if is_http(url) else None) as file:
+            return read(io.BufferedReader(file, 2**20))
+
+    return _tried(url, once)
+
+
 def _in_place_of(url: str, paths: list[str]) -> list[str]:
     """A driver leaves out of its paths what it reads as a host and a user."""
     _, path = _file_system(url)
@@ -89,7 +101,7 @@ def _tried(url: str, action: Callable[[Any, str], T]) -> T:
         try:
             return action(*_file_system(url))
         except Exception as error:  # each driver has its own kinds of network error
-            if is_full_disk(error):
+            if isinstance(error, PipelineError) or is_full_disk(error):
                 raise
             # Over HTTP, fsspec reports every failure to look a file up as a missing file.
             problem, lasting = _diagnosis((is_http(url) and error.__cause__) or error, url)

@@ -109,7 +109,7 @@ def parquet(**columns):
 JSONL = table(header="", row='{{"file_name": "{}", "label": "{}", "text": "a pet"}}')
 TABLES = {
     "plain": ("metadata.csv", table()),
-    "spreadsheet": ("Metadata.CSV", "\ufeff" + table(header="Pets,\nFile_Name, Label").replace("\n", "\r\n,\r\n\r\n")),
+    "spreadsheet": ("Metadata.CSV", "\ufeff" + table(header="\nFile_Name, Label").replace("\n", "\r\n,\r\n\r\n")),
     "semicolons": ("metadata.csv", table(header="file_name;text;label", row='{};"a, b; c";{}')),
     "tabs": ("metadata.csv", table().replace(",", "\t")),
     "index column": ("metadata.csv", table(header=",filename,category", row="7,./{},{}")),
@@ -136,6 +136,12 @@ def test_a_metadata_file_gives_the_classes_however_it_was_saved(folder, saved):
 )
 def test_numbers_are_labels_and_any_word_is_a_name(folder, written, names, labels):
     assert classes(folder(FLAT, {"metadata.csv": table(names=written)})) == (names, labels)
+
+
+@pytest.mark.parametrize("names", [("NA", "None", "null"), ("2020-01-01", "2020-01-02", "2020-01-03")])
+def test_json_lines_keep_their_names_in_a_folder_named_like_a_pattern(folder, names):
+    root = folder(FLAT, {"metadata.jsonl": table(names=names, header="", row='{{"file_name": "{}", "label": "{}"}}')})
+    assert classes(root.rename(root.with_name("set [1]"))) == (names, LABELS)
 
 
 def test_a_table_names_files_from_its_own_folder(folder):
@@ -177,12 +183,15 @@ def test_the_user_chooses_among_columns_that_may_be_classes(folder):
         ("metadata.csv", table().encode("utf-16"), "not UTF-8"),
         ("metadata.csv", table(names=("cat", "dog", "hé")).encode("latin-1"), "not UTF-8"),
         ("metadata.csv", "file_name,label\n", "it has no rows"),
-        ("metadata.jsonl", JSONL[:-5], "line 7 is no JSON object"),
+        ("metadata.jsonl", JSONL[:-5], "JSON parse error"),
+        ("metadata.jsonl", "", "it has no rows"),
+        ("metadata.csv", "Pets,\n" + table(), "starts with no header"),
+        ("metadata.csv", table().replace(",", "|"), "starts with no header"),
         ("metadata.parquet", "PAR1", r"Cannot read .*metadata\.parquet"),
         ("dataset.json", '{"labels": [["0.png", 1', r"Cannot read .*dataset\.json"),
         ("dataset.json", json.dumps({"labels": [[name, [0.5, 1]] for name in FLAT]}), "is no class"),
     ],
-    ids=range(13),
+    ids=range(16),
 )
 def test_a_table_that_would_be_misread_is_refused(folder, name, content, message):
     root = folder(FLAT, {name: content})

@@ -14,6 +14,7 @@ import threading
 from collections import Counter
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
 import datasets
@@ -26,7 +27,7 @@ import pytest
 from tests.s3_server import s3_server
 from xyzflow.pipeline.config.data import Data
 from xyzflow.pipeline.errors import PipelineError
-from xyzflow.pipeline.sources import Source, memo, read_images
+from xyzflow.pipeline.sources import Source, memo, read_images, rows
 
 LABELS = [2, 0, 1, 2, 0, 1]
 NUMBERED = ("0", "1", "2"), LABELS
@@ -129,6 +130,36 @@ def test_a_damaged_compressed_tar_is_refused(tmp_path, suffix):
             source(tmp_path / f"a{suffix}")
 
 
+def test_a_wrong_checksum_or_suffix_is_refused(tmp_path):
+    stored = gzip.compress(tar(range(6)), compresslevel=0)
+    for name, content, message in [
+        ("a.tar.gz", stored.replace(PICTURES[1], PICTURES[2]), "CRC check failed"),
+        ("b.tar.gz", tar(range(6)), "Not a gzipped file"),
+        ("c.tar", stored, "it is compressed"),
+    ]:
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(PipelineError, match=f"{name} .* its suffix says: {message}"):
+            source(tmp_path / name)
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_a_link_in_a_tar_is_not_passed_over(tmp_path, link):
+    (tmp_path / "a.pgm").write_bytes(PICTURES[0])
+    link(tmp_path / "a.pgm", tmp_path / "b.pgm")
+    with tarfile.open(tmp_path / "a.tgz", "w:gz") as archive:
+        for name in "a.pgm", "b.pgm":
+            archive.add(tmp_path / name, name)
+    with pytest.raises(PipelineError, match=r"b\.pgm is a link"):
+        source(tmp_path / "a.tgz")
+
+
+def test_only_the_images_of_a_streamed_tar_are_kept(tmp_path, web, monkeypatch):
+    monkeypatch.setenv("XYZFLOW_DATA_CACHE", str(tmp_path / "kept"))
+    write_tars(tmp_path, ".tar.gz")
+    source(f"{web.url}/part-0.tar.gz")
+    assert [copy.read_bytes() for copy in copies(tmp_path / "kept")] == [b"".join(PICTURES[:3])]
+
+
 def test_a_half_unpacked_folder_gives_each_shard_once(tmp_path):
     (write_tars(write_tars(tmp_path), ".tar.gz") / "part-1.tar").unlink()
     (tmp_path / "devkit.tar.gz").touch()
@@ -197,11 +228,13 @@ def test_kept_copies_are_downloaded_once_and_anew_when_they_change(tmp_path, web
 
 
 def test_a_full_disk_names_the_folder_of_the_copies(tmp_path, monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    def full(path, *options, real=Path.open):
+        if path.name == "copy":
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return real(path, *options)
 
     opened = source(write_tars(tmp_path, ".tar.gz"))
-    monkeypatch.setattr("shutil.copyfileobj", full)
+    monkeypatch.setattr(Path, "open", full)
     with pytest.raises(PipelineError, match=r"xyzflow-data-.*No space left.*Set TMPDIR"):
         classes(opened)
 
@@ -280,6 +313,7 @@ def test_parquet_without_hugging_faces_metadata_is_read(tmp_path, columns, expec
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
+        ({"image": pa.array([], pa.binary())}, "holds no images"),
         ({"url": ["a.png"]}, "0 columns of image files among its columns url"),
         ({"image": [{"bytes": None, "path": "a.png"}]}, "only the paths"),
         ({"image": PICTURES[:2], "label": [0, None]}, r"a\.parquet, row 1 has no label"),
@@ -291,6 +325,16 @@ def test_parquet_that_would_be_misread_is_refused(tmp_path, columns, message):
         source(tmp_path / "a.parquet")
 
 
+def test_a_large_row_group_is_not_held_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(rows, "MAX_GROUP_BYTES", 2**20)
+    table = pa.table({"image": [os.urandom(2**14) for _ in range(2048)]})
+    pq.write_table(table, tmp_path / "a.parquet", write_batch_size=8, use_dictionary=False)
+    before = pa.total_allocated_bytes()
+    held = [pa.total_allocated_bytes() - before for _ in rows.parquet_rows(tmp_path / "a.parquet")]
+    assert len(held) == 2048
+    assert max(held) < table.nbytes / 4
+
+
 def test_cut_parquet_and_mixed_splits_are_refused(tmp_path):
     (write_parquet(tmp_path) / "test-00000-of-00001.parquet").write_bytes(b"PAR1")
     with pytest.raises(PipelineError, match=r"\*train\*\.parquet"):
@@ -300,14 +344,21 @@ def test_cut_parquet_and_mixed_splits_are_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_reading_parquet_opens_no_connection_and_leaves_no_copy(tmp_path, machine):
+def test_reading_tables_opens_no_connection_and_leaves_no_copy(tmp_path, machine):
     write_parquet(tmp_path, label=datasets.ClassLabel(names=list("abc")))
-    program = f"""
+    for kind, text in ("csv", "file_name,label\n0.pgm,a"), ("jsonl", '{"file_name": "0.pgm", "label": "a"}'):
+        (tmp_path / kind).mkdir()
+        (tmp_path / kind / "0.pgm").write_bytes(PICTURES[0])
+        (tmp_path / kind / f"metadata.{kind}").write_text(text)
+    program = """
 import os, sys
 sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and os._exit(3))
 from xyzflow.pipeline.config.data import Data
 from xyzflow.pipeline.sources import open_source, read_images
-assert len(next(read_images(open_source(Data(source={str(tmp_path)!r})), (1, 2, 2)))[0]) == 6
+assert len(next(read_images(open_source(Data(source="*.parquet")), (1, 2, 2)))[0]) == 6
+assert open_source(Data(source="csv")).classes == open_source(Data(source="jsonl")).classes == ("a",)
 """
-    subprocess.run([sys.executable, "-c", program], check=True, env=os.environ | {"HOME": str(machine.cache)})
+    subprocess.run(
+        [sys.executable, "-c", program], check=True, cwd=tmp_path, env=os.environ | {"HOME": str(machine.cache)}
+    )
     assert copies(machine.cache) == copies(machine.temporary) == []
