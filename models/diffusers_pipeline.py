@@ -15,7 +15,7 @@ from .component import settings
 from .errors import ModelError
 from .labels import Labels, label_indices
 from .model import Guidance, Model, Steps
-from .model_folder import from_record, optional_keys, to_record
+from .model_folder import OPTIONAL_KEYS, from_record, optional_keys, to_record
 from .noise import MAX_SEED, starting_noise
 from .transformer import Transformer
 
@@ -49,6 +49,7 @@ class XYZFlowTransformer(Transformer, ModelMixin, ConfigMixin):
         classes: Sequence[str],
         bounded: bool = False,
         more_schedules: Sequence[Sequence[int]] = (),
+        unguided: bool = False,
     ) -> None:
         record = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         dimensions, layout, description = from_record(record, "The transformer's config.json")
@@ -58,7 +59,7 @@ class XYZFlowTransformer(Transformer, ModelMixin, ConfigMixin):
             super().__init__(dimensions, layout, len(classes), has_history_bias, has_step_embedding)
         finally:
             torch.set_default_dtype(default)
-        del record["bounded"], record["more_schedules"]
+        record = {name: value for name, value in record.items() if name not in OPTIONAL_KEYS}
         ConfigMixin.register_to_config(self, **record, **optional_keys(description))
         self.description = description
 

@@ -30,6 +30,17 @@ def label_indices(labels: Labels, classes: Sequence[str]) -> Tensor:
     return torch.tensor([_index(label, classes) for label in items], dtype=torch.long)
 
 
+def misplaced(names: Sequence[str], classes: Sequence[str]) -> tuple[int, int] | None:
+    """The place of a name in `names`, and its other place in `classes`, if the two lists disagree on their order."""
+    if tuple(classes) == numbered(len(classes)) and set(names) != set(classes):
+        return None  # 1 to 10 may well name the labels 0 to 9
+    pairs = [(_synonyms(name), _synonyms(known)) for name, known in zip(names, classes, strict=True)]
+    unmatched = {label: pair for label, pair in enumerate(pairs) if not pair[0] & pair[1]}
+    places = {synonym: label for label, (_, known) in unmatched.items() for synonym in known}
+    moved = ((label, places[name]) for label, (given, _) in unmatched.items() for name in given if name in places)
+    return next(moved, None)
+
+
 def _index(label: int | str, classes: Sequence[str]) -> int:
     if isinstance(label, str):
         return _named(label.strip(), classes)
@@ -48,7 +59,7 @@ def _named(name: str, classes: Sequence[str]) -> int:
         return classes.index(name)
     if name.removeprefix("-").isdecimal():
         return _index(int(name), classes)
-    synonyms = [set(map(_plain, [known, *known.split(",")])) for known in classes]
+    synonyms = list(map(_synonyms, classes))
     matches = [index for index, names in enumerate(synonyms) if _plain(name) in names]
     if len(matches) == 1:
         return matches[0]
@@ -57,6 +68,10 @@ def _named(name: str, classes: Sequence[str]) -> int:
     close = difflib.get_close_matches(_plain(name), sorted(set().union(*synonyms)), n=3)
     hint = f"Did you mean {' or '.join(close)}?" if close else f"Its classes begin: {', '.join(classes[:10])}."
     raise ModelError(f"This model has no class {name!r}. {hint}")
+
+
+def _synonyms(name: str) -> set[str]:
+    return set(map(_plain, [name, *name.split(",")]))
 
 
 def _plain(name: str) -> str:

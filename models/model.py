@@ -46,6 +46,7 @@ class Model:
     autoencoder: Autoencoder | None = None
     bounded: bool = False  # its loss let it overshoot black and white, so its results are clamped to ±1
     more_schedules: tuple[tuple[int, ...], ...] = ()  # what a student was trained for, besides `schedule`
+    unguided: bool = False  # a teacher that never saw the "no class" label, which guidance needs
 
     @property
     def grid(self) -> Grid:
@@ -194,6 +195,10 @@ class Model:
             return None
         if self.is_student:
             raise ModelError("A student has its teacher's guidance built in, and takes no other. Leave guidance out.")
+        if self.unguided:
+            raise ModelError(
+                "This teacher was trained without label dropout, so it cannot be guided. Leave guidance out."
+            )
         return weights
 
 

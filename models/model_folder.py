@@ -28,6 +28,7 @@ VERSION = 1
 DESCRIPTION = "model.json"
 WEIGHTS = "model.safetensors"
 AUTOENCODER = "autoencoder"
+OPTIONAL_KEYS = ("bounded", "more_schedules", "unguided")
 
 
 class Layout(NamedTuple):
@@ -48,6 +49,7 @@ class Description(NamedTuple):
     teacher_times: tuple[float, ...] | None
     bounded: bool
     more_schedules: tuple[tuple[int, ...], ...]
+    unguided: bool
 
 
 def to_record(network: Transformer, description: Description, latent: bool) -> dict[str, Any]:
@@ -73,8 +75,7 @@ def optional_keys(description: Description) -> dict[str, Any]:
 
     They need no new version: a reader that ignores them samples the same images.
     """
-    keys = {"bounded": description.bounded, "more_schedules": description.more_schedules}
-    return {key: value for key, value in keys.items() if value}
+    return {key: value for key in OPTIONAL_KEYS if (value := getattr(description, key))}
 
 
 def from_record(record: dict[str, Any], origin: object) -> tuple[Size, Grid, Description]:
@@ -91,6 +92,7 @@ def from_record(record: dict[str, Any], origin: object) -> tuple[Size, Grid, Des
             record["teacher_times"] and tuple(record["teacher_times"]),
             bool(record.get("bounded")),
             tuple(map(tuple, record.get("more_schedules", ()))),
+            bool(record.get("unguided")),
         )
         return Size(**record["size"]), Grid(**record["grid"]), description
     except (ArithmeticError, KeyError, TypeError, ValueError) as error:
@@ -148,9 +150,10 @@ class StoredModel:
     def autoencoder(self) -> Component | None:
         return find_autoencoder(self.repository, self.layout.autoencoder) if self.record.get("autoencoder") else None
 
-    def fingerprint(self) -> str:
-        autoencoder = self.autoencoder()
-        return fingerprint(self.record, weights_fingerprint(self.weights()), autoencoder and autoencoder.fingerprint())
+    def fingerprint(self, named: bool) -> str:
+        """`named` counts the classes' names too."""
+        autoencoder, record = self.autoencoder(), self.record if named else self.record | {"classes": None}
+        return fingerprint(record, weights_fingerprint(self.weights()), autoencoder and autoencoder.fingerprint())
 
     def network(self) -> Transformer:
         extras = [bool(self.record.get(key)) for key in ("has_history_bias", "has_step_embedding")]
@@ -163,10 +166,6 @@ class StoredModel:
                 f"{self.repository} is damaged: its weights do not fit its {self.layout.description}. Copy it again."
             ) from error
         return network.float().requires_grad_(False)
-
-
-def read_description(source: Source) -> dict[str, Any]:
-    return StoredModel.open(source).record
 
 
 def read_model(source: Source) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from ..models.model_folder import EXPORTED
 from ..models.new_folder import new_folder
 from ..storage.documents import damaged
 from .export_card import Measurement, model_card
+from .metrics.pretrained import EVAL_MODE
 from .model_source import finished_stage, reachable, require_images, workdir_of
 from .report import RESULTS, Results
 
@@ -50,6 +51,8 @@ def _measurements(model: str) -> list[Measurement]:
         if names and evaluation.complete:
             evaluation.check()
             results = Results.from_json(evaluation.folder.read_json(RESULTS))
+            if results.distance == "FID" and not evaluation.settings["evaluate.features"].endswith(EVAL_MODE):
+                continue  # Inception may have run in training mode
             row = next(row for row in results.rows if row.name in names)
             found.append(Measurement(results, row, models[row.name].get("generate.guidance")))
     found.sort(key=lambda measurement: measurement.row.samples)

@@ -2,13 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 from ..models.autoencoder import describe_autoencoder
 from ..models.context import Context
 from ..models.errors import ModelError
 from ..models.grid import Grid
-from ..models.model_folder import read_description
+from ..models.model_folder import StoredModel
 from ..models.schedule import progressive
 from ..models.teachers.sources import TeacherFacts, describe_teacher
 from ..models.transformer import Size
@@ -42,10 +41,15 @@ def outside_teacher(config: Config) -> TeacherFacts | None:
     return None if source is None else describe_teacher(source, config.teacher.options)
 
 
-def has_critic(config: Config) -> bool:
-    """Whether fine-tuning has features in which to compare samples with real data."""
+def why_not_fine_tuned(config: Config) -> str | None:
+    if config.adversarial.steps == 0:
+        return "adversarial.steps is 0"
+    if config.data.source is None:
+        return "there is no real data to train against (data.source is not set)"
     teacher = outside_teacher(config)
-    return teacher is None or teacher.lends_features or config.adversarial.loss == "perceptual"
+    if teacher is None or teacher.lends_features or config.adversarial.loss == "perceptual":
+        return None
+    return "the teacher lends no features to the discriminator (add `features`, or set adversarial.loss=perceptual)"
 
 
 def space(config: Config) -> Space:
@@ -91,6 +95,11 @@ def teacher_guidance(config: Config) -> float | tuple[float, ...]:
     facts, network = outside_teacher(config), teacher_network(config)
     if facts is not None and not facts.takes_guidance:
         return 1.0
+    if facts is None and config.teacher.label_dropout == 0 and set(weights) != {1}:
+        raise PipelineError(
+            "generate.guidance needs the 'no class' label, which teacher.label_dropout=0 leaves untrained. "
+            "Set generate.guidance=1, or teacher.label_dropout=0.1."
+        )
     if len(weights) == 1 and not ramp:
         return weights[0]
     if network is None:
@@ -103,14 +112,20 @@ def teacher_guidance(config: Config) -> float | tuple[float, ...]:
     return weights
 
 
+def uneven_steps(config: Config, steps: int) -> dict[str, bool]:
+    """For the key of what the teacher makes in this many steps: see `TeacherFacts.uneven`."""
+    facts = outside_teacher(config)
+    return {"uneven_steps": True} if facts and facts.uneven(steps) else {}
+
+
 def student_design(config: Config) -> StudentDesign:
     student, teacher, shape = config.student, teacher_network(config), space(config).shape
     start = student.init_from
     if start in (None, "teacher", "scratch"):
         origin = teacher
     else:
-        record = read_description(Path(str(start)).expanduser())
-        origin = Size(**record["size"]), Grid(**record["grid"])
+        stored = StoredModel.open(str(start))
+        origin = stored.size, stored.grid
     if student.size is None and origin is None:
         raise PipelineError("This teacher's weights cannot start a student. Set student.size, such as B.")
 
@@ -154,10 +169,15 @@ def training_bytes(size: Size) -> int:
     return 4 * parameter_count(size) * (3 * 4 + 2)
 
 
+def default_cell(shape: tuple[int, int, int], token: int) -> int:
+    """2×2 patches."""
+    return max(1, shape[1] // token // 2)
+
+
 def _grid(section: str, shape: tuple[int, int, int], cell: int | None, token: int) -> Grid:
     channels, size, _ = shape
     try:
-        return Grid(channels, size, cell or max(1, size // token // 2), token)
+        return Grid(channels, size, cell or default_cell(shape, token), token)
     except ModelError as error:
         raise PipelineError(f"{section}.token and {section}.cell do not fit: {error}") from None
 

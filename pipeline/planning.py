@@ -1,5 +1,7 @@
 """What a run would reuse and what it would do, without doing it."""
 
+from typing import NamedTuple
+
 from rich.filesize import decimal
 
 from .job import Job
@@ -7,7 +9,12 @@ from .probe import Estimate, probe
 from .runner import STAGES, Standing, check, standings
 
 
-def describe_plan(job: Job, timed: bool = True) -> str:
+class Plan(NamedTuple):
+    text: str
+    fits: bool  # the disk
+
+
+def describe_plan(job: Job, timed: bool = True) -> Plan:
     check(job)
     found = standings(job)
     pending = {name: standing for name, standing in found.items() if not standing.finished}
@@ -28,17 +35,18 @@ def describe_plan(job: Job, timed: bool = True) -> str:
                 seconds += took
                 lines.append(f"{'':<22}{left:,} {stage.unit}; disk {decimal(needed)}{_figures(estimate, took)}")
     if not pending:
-        return "\n".join([*lines, "", "Nothing is left to do."])
+        return Plan("\n".join([*lines, "", "Nothing is left to do."]), True)
 
     free = job.workdir.folder.free_bytes()
-    room = "" if free is None else f" of {decimal(free)} free" + (", which is NOT ENOUGH" if disk > free else "")
+    fits = free is None or disk <= free
+    room = "" if free is None else f" of {decimal(free)} free" + ("" if fits else ", which is NOT ENOUGH")
     lines += ["", f"In all: disk {decimal(disk)}{room}" + (f"; about {_duration(seconds)}." if estimates else ".")]
     if estimates:
         lines.append(
             f"Times are from a few steps on this machine, over compute.processes ({job.config.compute.processes})."
             "\nThey leave out validation, checkpoints and feature extraction. Memory is that of one process."
         )
-    return "\n".join(lines)
+    return Plan("\n".join(lines), fits)
 
 
 def _left(standing: Standing) -> int:

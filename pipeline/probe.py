@@ -3,7 +3,6 @@
 import logging
 import resource
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from pathlib import Path
 import torch
 
 from ..storage.artifacts import Workdir
+from ..storage.scratch import scratch
 from .config import Config
 from .config.loading import merged
 from .geometry import parameter_count, student_design
@@ -41,8 +41,8 @@ class Estimate:
 def probe(job: Job) -> dict[str, Estimate]:
     ranks, estimates = Ranks(job.config.compute), {}
     small = _miniature(job.config, ranks.device)
-    with tempfile.TemporaryDirectory() as scratch, _quiet():
-        miniature = replace(job, config=small, workdir=Workdir(scratch))
+    with scratch() as folder, _quiet():
+        miniature = replace(job, config=small, workdir=Workdir(folder))
         for name in standings(miniature, "distill") | standings(miniature, "adversarial"):
             standing = standings(miniature, name)[name]
             assert standing.artifact is not None
@@ -50,7 +50,7 @@ def probe(job: Job) -> dict[str, Estimate]:
                 torch.cuda.reset_peak_memory_stats()
             with standing.artifact.working(standing.stage.total()):
                 work = Work(standing.artifact, standing.inputs, ranks, Tracker())
-                seconds, shrunk = _measure(standing.stage, work, job.config, Path(scratch) / f"{name}-model")
+                seconds, shrunk = _measure(standing.stage, work, job.config, folder / f"{name}-model")
             estimates[name] = Estimate(seconds, _peak_memory(ranks.device), shrunk)
     if "teacher" in job.config.evaluate.models:
         # The teacher's drawing dwarfs the other models'. Features are left out.
@@ -59,7 +59,7 @@ def probe(job: Job) -> dict[str, Estimate]:
     return estimates
 
 
-def _measure(stage: Stage, work: Work, full: Config, scratch: Path) -> tuple[float, bool]:
+def _measure(stage: Stage, work: Work, full: Config, folder: Path) -> tuple[float, bool]:
     if isinstance(stage, Generate):
         teacher = load_teacher(stage.config, work.inputs["teacher"]).to(work.ranks.device, work.ranks.dtype)
         rows = stage.config.generate.batch_size
@@ -69,8 +69,8 @@ def _measure(stage: Stage, work: Work, full: Config, scratch: Path) -> tuple[flo
     if isinstance(stage, Distill | Adversarial) or (isinstance(stage, Teacher) and stage.total()):
         objective = stage.objective(work)
         seconds = _warm_time(lambda: objective.step(0, objective.batch(0)))
-        objective.model.save(scratch)
-        work.artifact.finish(scratch)
+        objective.model.save(folder)
+        work.artifact.finish(folder)
         rows = objective.settings.batch_size
         return seconds / rows * getattr(full, stage.name).batch_size, rows < _held_at_once(full, stage.name)
     started = time.perf_counter()

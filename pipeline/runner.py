@@ -1,8 +1,12 @@
 """Finds each stage's artifact, reuses it if it is finished, and runs the stage if not."""
 
 import logging
+import time
+from collections.abc import Sequence
 from contextlib import ExitStack
+from copy import copy
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Literal
 
 import torch
@@ -11,8 +15,9 @@ from rich.filesize import decimal
 from ..storage.artifacts import Artifact
 from .errors import PipelineError
 from .job import Job
+from .lookup import ATTEMPT, find
 from .ranks import Ranks
-from .stage import Inputs, Stage, Work, differ_only_in_steps
+from .stage import Inputs, Stage, Work
 from .stages.adversarial import Adversarial
 from .stages.distill import Distill
 from .stages.evaluate import Evaluate
@@ -31,6 +36,8 @@ SMALLER = {
     "generate": "Lower generate.batch_size",
     "evaluate": "Lower evaluate.batch_size",
 }
+SHARED_DISK_LAG = 120
+"""Seconds for which a rank waits to see what the first has written. NFS remembers a missing file for up to 60."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,7 @@ class Standing:
     inputs: Inputs
     waits_for: tuple[str, ...]
     artifact: Artifact | None
+    relatives: Sequence[Artifact] = ()
 
     @property
     def finished(self) -> bool:
@@ -58,8 +66,7 @@ class Standing:
         """Of the stage's total, what a run would not do again."""
         if self.artifact is None:
             return 0
-        others = self.stage.job.workdir.artifacts(self.stage.name)
-        shorter = [other.status().done for other in others if differ_only_in_steps(other, self.artifact)]
+        shorter = [other.status().done for other in self.relatives]
         own = self.artifact.status().done if self.artifact.manifest() else 0
         return min(self.stage.total(), max([own, *(done for done in shorter if done <= self.stage.total())]))
 
@@ -73,10 +80,19 @@ class Standing:
             return f"its input from {' and '.join(self.waits_for)} is new"
         if (done := self.done()) or self.artifact.manifest():
             return f"{done:,} of {self.stage.total():,} {self.stage.unit} are done"
-        others = self.stage.job.workdir.artifacts(self.stage.name)
         artifact = self.artifact
+        others = [self._comparable(other, artifact) for other in self.stage.job.workdir.artifacts(self.stage.name)]
         nearest = min(reversed(others), key=lambda other: len(other.differences(artifact)), default=None)
-        return "it has not run yet" if nearest is None else self.stage.explain(nearest, artifact)
+        if nearest is None or not nearest.differences(artifact):
+            return "it is to be made again" if ATTEMPT in artifact.settings else "it has not run yet"
+        return self.stage.explain(nearest, artifact)
+
+    def _comparable(self, other: Artifact, artifact: Artifact) -> Artifact:
+        """With only the settings that count for `artifact`, and its attempt."""
+        view = copy(other)
+        view.settings = {name: other.settings.get(name) for name in artifact.settings}
+        view.settings |= {name: value for name, value in artifact.settings.items() if name == ATTEMPT}
+        return view
 
 
 def lineage(job: Job, name: str) -> list[Stage]:
@@ -89,14 +105,18 @@ def lineage(job: Job, name: str) -> list[Stage]:
     return stages[::-1]
 
 
-def standings(job: Job, name: str = "evaluate") -> dict[str, Standing]:
+def standings(job: Job, name: str = "evaluate", again: bool = False) -> dict[str, Standing]:
+    """With `again`, the stage `name` stands at the start of a new attempt."""
     found: dict[str, Standing] = {}
     for stage in lineage(job, name):
         needs = {need: found[need] for need in stage.needs() if need in found}
         inputs = {need: it.artifact for need, it in needs.items() if it.artifact and it.finished}
         waits_for = tuple(need for need in needs if need not in inputs)
-        artifact = None if waits_for else job.workdir.artifact(stage.name, stage.settings(inputs))
-        found[stage.name] = Standing(stage, inputs, waits_for, artifact)
+        if waits_for:
+            found[stage.name] = Standing(stage, inputs, waits_for, None)
+        else:
+            own = find(stage, stage.settings(inputs), again and stage.name == name)
+            found[stage.name] = Standing(stage, inputs, (), *own)
     return found
 
 
@@ -107,28 +127,36 @@ def check(job: Job, name: str = "evaluate") -> None:
 
 
 def run_stage(
-    name: str, job: Job, *, with_inputs: bool = False, flow_run: FlowRun | None = None, shards: range | None = None
+    name: str,
+    job: Job,
+    *,
+    with_inputs: bool = False,
+    again: bool = False,
+    flow_run: FlowRun | None = None,
+    shards: range | None = None,
 ) -> Outcome:
     if why := STAGES[name](job).skipped():
         log.info("%s: skipped, since %s.", name, why)
         return Outcome(name, "skipped", None, f"Skipped, since {why}.")
     check(job, name)
     ranks = Ranks(job.config.compute)
-    for earlier in list(standings(job, name))[:-1]:
-        standing = standings(job, earlier)[earlier]
-        if ranks.agree(standing.finished):
+    for kind in takewhile(lambda kind: with_inputs and kind.name != name, STAGES.values()):
+        if why := kind(job).skipped():
+            log.info("%s: skipped, since %s.", kind.name, why)
+    for earlier in lineage(job, name)[:-1]:
+        standing, finished = _agreed(earlier, ranks)
+        if finished:
             continue
         if not with_inputs:
             raise PipelineError(
-                f"{name} needs the stage {earlier}, but {standing.reason()}.\n"
-                f"Run: {job.command(earlier)}\nOr run all that is missing: {job.command(name)} --with-inputs"
+                f"{name} needs the stage {earlier.name}, but {standing.reason()}.\n"
+                f"Run: {job.command(earlier.name)}\nOr run all that is missing: {job.command(name)} --with-inputs"
             )
         _run(standing, ranks, flow_run, None)
 
-    standing = standings(job, name)[name]
+    standing, reused = _agreed(STAGES[name](job), ranks, again)
     artifact = standing.artifact
     assert artifact is not None
-    reused = ranks.agree(standing.finished)
     if not reused:
         _run(standing, ranks, flow_run, shards)
     elif ranks.first:
@@ -137,6 +165,20 @@ def run_stage(
         deliver(job, artifact)
     summary = standing.stage.summary(artifact) if ranks.first and standing.finished else ""
     return Outcome(name, "reused" if reused else "ran", str(artifact.folder), summary)
+
+
+def _agreed(stage: Stage, ranks: Ranks, again: bool = False) -> tuple[Standing, bool]:
+    """Where the stage stands and whether it is finished, as the first rank sees it: another's view may be stale."""
+    view = None
+    if ranks.first:
+        standing = standings(stage.job, stage.name, again)[stage.name]
+        if finished := standing.finished:
+            assert standing.artifact is not None
+            stage.refresh(standing.artifact)
+        view = standing.inputs, standing.waits_for, standing.artifact, standing.relatives, finished
+    agreed = ranks.agree(view)
+    assert agreed is not None
+    return Standing(stage, *agreed[:-1]), agreed[-1]
 
 
 def _run(standing: Standing, ranks: Ranks, flow_run: FlowRun | None, shards: range | None) -> None:
@@ -152,8 +194,10 @@ def _run(standing: Standing, ranks: Ranks, flow_run: FlowRun | None, shards: ran
             stack.enter_context(artifact.working(stage.total(), shared=stage.shared))
             tracker = stack.enter_context(track(stage.job, artifact, standing.inputs, flow_run))
         ranks.wait()
+        if not ranks.first:
+            _wait_to_see(standing)
         try:
-            stage.run(Work(artifact, standing.inputs, ranks, tracker, shards))
+            stage.run(Work(artifact, standing.inputs, ranks, tracker, shards, standing.relatives))
         except KeyboardInterrupt:
             log.info("%s: interrupted. Finished work is kept.", stage.name)
             raise
@@ -161,6 +205,18 @@ def _run(standing: Standing, ranks: Ranks, flow_run: FlowRun | None, shards: ran
             remedy = SMALLER.get(stage.name, "Lower compute.micro_batch, or set compute.recompute=true")
             raise PipelineError(f"{stage.name} ran out of GPU memory. {remedy}, and run it again to go on.") from None
     ranks.wait()
+
+
+def _wait_to_see(standing: Standing) -> None:
+    deadline = time.monotonic() + SHARED_DISK_LAG
+    for source in standing.inputs.values():
+        while not ((manifest := source.manifest()) and manifest.digest):
+            if time.monotonic() > deadline:
+                raise PipelineError(
+                    f"The first process has finished {source.folder}, but this one does not see that. "
+                    "Give all of them one shared work directory."
+                )
+            time.sleep(0.5)
 
 
 def _check_disk(standing: Standing) -> None:

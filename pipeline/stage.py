@@ -1,10 +1,13 @@
 """What every stage tells the runner, and what it is given."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ..storage.artifacts import Artifact
+from ..storage.folder import Folder
+from ..storage.manifest import Manifest
 from .job import Job
 from .ranks import Ranks
 from .tracking import Tracker
@@ -20,6 +23,7 @@ class Work:
     ranks: Ranks
     tracker: Tracker  # silent on all ranks but the first
     shards: range | None = None  # a generation worker's part
+    relatives: Sequence[Artifact] = ()  # the same training for other numbers of steps, whose checkpoints serve too
 
 
 class Stage(ABC):
@@ -46,7 +50,14 @@ class Stage(ABC):
 
     @abstractmethod
     def settings(self, inputs: Inputs) -> dict[str, Any]:
-        """All that determines the result: dotted config keys, and the content of inputs. Never paths or devices."""
+        """All that determines the result: dotted config keys, and the content of inputs. Never paths or devices.
+
+        A setting that only some configs have must be there, as None, in the others.
+        """
+
+    def recorded(self, folder: Folder, manifest: Manifest) -> dict[str, Any]:
+        """An existing artifact's settings, in the terms of `settings`."""
+        return manifest.settings
 
     @abstractmethod
     def total(self) -> int: ...
@@ -62,6 +73,9 @@ class Stage(ABC):
     def finished(self, artifact: Artifact) -> bool:
         return artifact.complete
 
+    def refresh(self, artifact: Artifact) -> None:  # noqa: B027
+        """Before a finished artifact is used, update what it holds beside its result, such as the classes' names."""
+
     def explain(self, other: Artifact, artifact: Artifact) -> str:
         """Why `other`, the nearest that exists, cannot stand for `artifact`."""
         return f"settings differ ({other.changes(artifact)})"
@@ -76,12 +90,6 @@ def content(artifact: Artifact) -> str:
     manifest = artifact.manifest()
     assert manifest is not None and manifest.digest is not None
     return manifest.digest
-
-
-def differ_only_in_steps(one: Artifact, other: Artifact) -> bool:
-    """Whether the longer of two training runs passes through the shorter."""
-    length = {f"{one.stage}.steps": None}
-    return one.stage == other.stage and one.settings | length == other.settings | length
 
 
 def dotted(section: str, values: dict[str, Any]) -> dict[str, Any]:

@@ -6,8 +6,8 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -55,15 +55,19 @@ class Workdir:
         for name, key in self._places(stage):
             folder = self.folder / name / key
             try:
-                if (manifest := Manifest.read(folder)) and manifest.stage == name:
+                if manifest := _own_manifest(folder, name):
                     found.append(((0, manifest.created), Artifact(self.folder, name, key, manifest.settings)))
             except DamageError:
                 if is_artifact(folder, name):
                     found.append(((1, ""), Artifact(self.folder, name, key, {})))
-            except NewerFormatError:  # other programs count their versions too
-                if is_artifact(folder, name):
-                    raise
         return [artifact for _, artifact in sorted(found, key=lambda pair: pair[0])]
+
+    def manifests(self, stage: str, wanted: Callable[[Folder], bool]) -> Iterator[tuple[Folder, Manifest]]:
+        """Of those of a stage's folders that are `wanted`, and whose manifest is ours and sound."""
+        for folder in filter(wanted, (self.folder / name / key for name, key in self._places(stage))):
+            with suppress(DamageError):
+                if manifest := _own_manifest(folder, stage):
+                    yield folder, manifest
 
     def strangers(self) -> list[Folder]:
         """The folders that have an artifact's place and a manifest.json, but no sign that XYZFlow made them."""
@@ -252,6 +256,16 @@ class Artifact:
                     manifest.error = (str(error) or type(error).__name__).replace(self._workdir, _WORKDIR)
         except StorageError as second:  # a full disk, say: the first error is the one to report
             log.warning("The failure could not be recorded. %s", second)
+
+
+def _own_manifest(folder: Folder, stage: str) -> Manifest | None:
+    try:
+        manifest = Manifest.read(folder)
+    except NewerFormatError:  # other programs count their versions too
+        if is_artifact(folder, stage):
+            raise
+        return None
+    return manifest if manifest and manifest.stage == stage else None
 
 
 def _differences(ours: dict[str, Any], theirs: dict[str, Any], prefix: str = "") -> Iterator[str]:

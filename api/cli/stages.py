@@ -12,6 +12,7 @@ from .options import ConfigName, Overrides, WorkdirOption
 app = typer.Typer()
 
 WithInputs = Annotated[bool, Option("--with-inputs", help="First run the missing stages that this one needs.")]
+Again = Annotated[bool, Option("--again", help="Make a finished stage anew, in a new folder.")]
 
 HELP = {
     "prepare": "Put real images into shards.",
@@ -36,14 +37,20 @@ def run(config: ConfigName, workdir: WorkdirOption, overrides: Overrides = None)
 
 
 def _run_stage(
-    name: str, config: str, workdir: str, overrides: list[str] | None, with_inputs: bool, shards: range | None = None
+    name: str,
+    config: str,
+    workdir: str,
+    overrides: list[str] | None,
+    with_inputs: bool,
+    again: bool,
+    shards: range | None = None,
 ) -> None:
     from ..pipeline.job import Job
 
     job = Job.open(config, workdir, overrides or ())
     from ..pipeline.runner import run_stage
 
-    if summary := run_stage(name, job, with_inputs=with_inputs, shards=shards).summary:
+    if summary := run_stage(name, job, with_inputs=with_inputs, again=again, shards=shards).summary:
         print(summary)
 
 
@@ -52,19 +59,25 @@ def generate(
     workdir: WorkdirOption,
     overrides: Overrides = None,
     with_inputs: WithInputs = False,
+    again: Again = False,
     shards: Annotated[str | None, Option(metavar="A:B", help="Make only the shards from A up to, not with, B.")] = None,
 ) -> None:
     span = re.fullmatch(r"(\d+):(\d+)", shards or "")
     if shards is not None and not (span and int(span[1]) < int(span[2])):
         raise PipelineError(f"--shards takes a rising range such as 0:100, not {shards!r}.")
-    _run_stage("generate", config, workdir, overrides, with_inputs, range(int(span[1]), int(span[2])) if span else None)
+    chosen = range(int(span[1]), int(span[2])) if span else None
+    _run_stage("generate", config, workdir, overrides, with_inputs, again, chosen)
 
 
 def _register(name: str) -> None:
     def command(
-        config: ConfigName, workdir: WorkdirOption, overrides: Overrides = None, with_inputs: WithInputs = False
+        config: ConfigName,
+        workdir: WorkdirOption,
+        overrides: Overrides = None,
+        with_inputs: WithInputs = False,
+        again: Again = False,
     ) -> None:
-        _run_stage(name, config, workdir, overrides, with_inputs)
+        _run_stage(name, config, workdir, overrides, with_inputs, again)
 
     app.command(name, help=HELP[name])(generate if name == "generate" else command)
 

@@ -21,11 +21,14 @@ def plan(
     overrides: Overrides = None,
     probe: Annotated[bool, Option(help="Time a few steps of each stage on this machine.")] = True,
 ) -> None:
-    """Say what is reused and what runs: disk, memory, time."""
+    """Say what is reused and what runs: disk, memory, time. Exit 1 if the disk is too small."""
     from ..pipeline.job import Job
     from ..pipeline.planning import describe_plan
 
-    print(describe_plan(Job.open(config, workdir, overrides or ()), probe))
+    text, fits = describe_plan(Job.open(config, workdir, overrides or ()), probe)
+    print(text)
+    if not fits:
+        raise typer.Exit(1)
 
 
 @app.command()

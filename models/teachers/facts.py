@@ -10,7 +10,7 @@ from .ddim import DDIM
 class TeacherFacts:
     """What can be told of a teacher without building it."""
 
-    fingerprint: str  # of the content, wherever it lies
+    fingerprint: str  # of the content, wherever it lies and whatever its classes are called
     shape: tuple[int, int, int]
     image_shape: tuple[int, int, int]
     classes: tuple[str, ...]
@@ -21,7 +21,7 @@ class TeacherFacts:
     size: Size | None = None
     modules: tuple[Path, ...] = ()  # the user's files that a plug-in imports, and that `fingerprint` does not cover
     ddim: DDIM | None = field(default=None, hash=False)  # only a diffusers pipeline's
-    # A plug-in's, with each folder in its options counted by its path. Older manifests record that one.
+    # As some manifests record it: with the classes' names, and with a folder in a plug-in's options by its path.
     former_fingerprint: str | None = field(default=None, compare=False)
 
     def uneven(self, steps: int) -> bool:

@@ -52,15 +52,16 @@ class StoredPipeline:
         classes = self._classes()
         # An option counts by its effect: `variant` through the weights, and a switch only where it changes the states.
         options = {key: value for key, value in self.options.items() if key not in ("variant", *_SWITCHES)}
-        content = self.network.fingerprint(), self.ddim.config, autoencoder, classes, options
+        content = self.network.fingerprint(), self.ddim.config, autoencoder
         return TeacherFacts(
-            fingerprint(*content, *self.ddim.departures()),
+            fingerprint(*content, options, *self.ddim.departures()),
             self.shape,
             decoded_shape(self.shape, autoencoder.downscale if autoencoder else None),
             classes,
             self.source if autoencoder else None,
             takes_guidance=self.kind == _DIT,
             ddim=self.ddim,
+            former_fingerprint=fingerprint(*content, classes, options, *self.ddim.departures()),
         )
 
     def open(self) -> WholeImageTeacher:

@@ -71,7 +71,7 @@ def _describe(source: str, options: Mapping[str, Any]) -> TeacherFacts:
     contents = {key: content(value) for key, value in options.items()}
     by_path = {key: options[key] if isinstance(value, dict) else value for key, value in contents.items()}
     return TeacherFacts(
-        fingerprint(name, (program, contents), tensors, shape, classes, latent),
+        fingerprint(name, (program, contents), tensors, shape, len(classes), latent),
         shape,
         decoded_shape(shape, latent.downscale if latent else None),
         classes,

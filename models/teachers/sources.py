@@ -28,13 +28,15 @@ def describe_teacher(source: str, options: Mapping[str, Any]) -> TeacherFacts:
         return stored.facts()
     autoencoder, shape = stored.autoencoder(), stored.grid.shape
     return TeacherFacts(
-        stored.fingerprint(),
+        stored.fingerprint(named=False),
         shape,
         decoded_shape(shape, facts_of(autoencoder).downscale if autoencoder else None),
         stored.description.classes,
         source if autoencoder else None,
+        takes_guidance=not stored.description.unguided,
         grid=stored.grid,
         size=stored.size,
+        former_fingerprint=stored.fingerprint(named=True),
     )
 
 

@@ -125,7 +125,7 @@ class _Steps(Tracker):
 def _train(work: Workload, objective: Objective, workdir: Workdir) -> _Steps:
     artifact, steps = workdir.artifact("distill", {}), _Steps(work)
     with artifact.working(objective.settings.steps), suppress(_Enough):
-        _Untested(objective, Work(artifact, {}, objective.ranks, steps), workdir).run()
+        _Untested(objective, Work(artifact, {}, objective.ranks, steps)).run()
     return steps
 
 

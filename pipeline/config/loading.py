@@ -3,6 +3,7 @@
 import difflib
 import reprlib
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, get_args
@@ -13,6 +14,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import DuplicateKeyError
 
 from ..errors import PipelineError
+from .method import RATES, Adversarial
 from .schema import Config
 
 MAX_BYTES = 256 * 1024
@@ -28,14 +30,20 @@ def presets() -> list[str]:
 
 def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     """`source` is a preset's name or a YAML file, which may start from a preset with `preset: NAME`."""
-    tree = _tree(source)
+    layers = _layers(source)
+    inherited = len(layers) - (source not in presets())
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key.strip():
             raise PipelineError(f"--set takes key=value, such as distill.steps=1000, not {override!r}.")
-        tree = merged(tree, {key.strip(): parse_yaml(text, f"--set {key}")})
+        layers.append({key.strip(): parse_yaml(text, f"--set {key}")})
+    loss = _loss(layers)
+    for index, preset in enumerate(layers[:inherited]):
+        if _loss(layers[: index + 1]) != loss:  # a preset's rates go with its own loss
+            kept = {key: value for key, value in preset.get("adversarial", {}).items() if key not in RATES["hinge"]}
+            layers[index] = preset | {"adversarial": kept}
     try:
-        return Config.model_validate(tree)
+        return Config.model_validate(reduce(merged, layers, {}))
     except ValidationError as error:
         # A list whose only item is bad is also reported as empty.
         found = [it for it in error.errors() if not (it["type"] == "too_short" and it["input"])]
@@ -94,7 +102,14 @@ def _depths(value: Any, depth: int) -> Iterator[int]:
         yield from _depths(child, depth + 1)
 
 
-def _tree(source: str) -> dict[str, Any]:
+def _loss(layers: list[dict[str, Any]]) -> object:
+    section = reduce(merged, layers, {}).get("adversarial")
+    default = Adversarial().loss
+    return section.get("loss", default) if isinstance(section, dict) else default
+
+
+def _layers(source: str) -> list[dict[str, Any]]:
+    """The presets that it starts from, and then its own settings."""
     if source in presets():
         tree = parse_yaml((_PRESETS / f"{source}.yaml").read_bytes(), source)
     elif Path(source).expanduser().is_file():
@@ -111,7 +126,7 @@ def _tree(source: str) -> dict[str, Any]:
         raise PipelineError(
             f"{source} starts from the preset {parent}, which does not exist. {_nearest_preset(parent)}"
         )
-    return merged(_tree(parent) if parent else {}, tree)
+    return [*(_layers(parent) if parent else []), tree]
 
 
 def _paths(tree: dict[Any, Any], prefix: str = "") -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from .section import (
     BatchSize,
@@ -19,6 +19,14 @@ from .section import (
     Whole,
     listed,
 )
+
+RATES: dict[str, dict[str, float | None]] = {
+    "hinge": {"lr": 1e-4, "muon_lr": None},
+    "frechet": {"lr": 1e-4, "muon_lr": None},
+    "perceptual": {"lr": 2e-4, "muon_lr": 4e-3},
+}
+"""What each fine-tuning loss takes, unless a config gives others."""
+START_STEP = 3000
 
 
 class Training(Section):
@@ -42,7 +50,7 @@ class Training(Section):
         return self.model_dump(mode="json", exclude=self.CADENCE | self.unused())
 
     def unused(self) -> set[str]:
-        return set() if self.muon_lr else {"muon_lr"}
+        return set()
 
 
 class Teacher(Training):
@@ -102,11 +110,27 @@ class Adversarial(Training):
     population_decay: Fraction = Field(0.98, description="For `frechet`: decay of the samples' running statistics")
     discriminator_lr: Rate = Field(1e-3, description="The heads' learning rate")
     weight: Real = Field(10.0, ge=0, description="The adversarial gradient's size, against the regression's")
-    start_step: CountOrZero = Field(3000, description="Until here only the critic learns from the student's samples")
+    start_step: CountOrZero = Field(
+        None, validate_default=True, description="Until here only the critic learns from the student's samples"
+    )  # type: ignore[assignment]
     norm_group: BatchSize = Field(6, description="Samples that the heads' batch norm groups; divides the batch")
 
     CADENCE: ClassVar[set[str]] = {"checkpoint_every", "log_every"}
 
     def unused(self) -> set[str]:
-        critics = {"population_decay", "discriminator_lr", "weight", "start_step", "norm_group"}
-        return super().unused() | (critics if self.loss == "perceptual" else {"resnet"})
+        own = {
+            "hinge": {"weight", "start_step", "discriminator_lr", "norm_group"},
+            "frechet": {"weight", "start_step", "population_decay"},
+            "perceptual": {"resnet"},
+        }
+        return set().union(*own.values()) - own[self.loss]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _rates_of_the_loss(cls, given: Any) -> Any:
+        return RATES.get(str(given.get("loss")), {}) | given if isinstance(given, dict) else given
+
+    @field_validator("start_step", mode="before")
+    @classmethod
+    def _within_the_run(cls, given: Any, info: ValidationInfo) -> Any:
+        return min(START_STEP, info.data.get("steps", 0) // 4) if given is None else given

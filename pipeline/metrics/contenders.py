@@ -13,7 +13,7 @@ from ...models.schedule import Schedule
 from ...models.teachers.patchwise import PatchwiseTeacher
 from ..config import Config
 from ..config.evaluate import ModelName
-from ..geometry import teacher_guidance
+from ..geometry import teacher_guidance, uneven_steps
 from ..ranks import Ranks
 from ..stage import Inputs, content
 from ..teachers import load_model, load_teacher
@@ -42,6 +42,7 @@ def identity(name: ModelName, config: Config, inputs: Inputs) -> dict[str, Any]:
     settings: dict[str, Any] = {"model": content(inputs[SOURCES[name]])}
     if SOURCES[name] == "teacher":
         settings |= {"generate.steps": config.generate.steps, "generate.guidance": teacher_guidance(config)}
+        settings |= uneven_steps(config, _teacher_steps(name, config))
     if name == "undistilled":
         settings["student.schedule"] = config.evaluate.schedule or config.student.schedule
     elif name != "teacher" and config.evaluate.schedule not in (None, config.student.schedule):
@@ -58,7 +59,7 @@ def load_sampler(name: ModelName, config: Config, inputs: Inputs, ranks: Ranks) 
     if teacher.autoencoder is not None:
         teacher.autoencoder.to(ranks.device, ranks.dtype)
     guidance, counts = teacher_guidance(config), config.evaluate.schedule or config.student.schedule
-    steps = config.generate.steps if name == "teacher" else max(counts)
+    steps = _teacher_steps(name, config)
     if not isinstance(teacher, PatchwiseTeacher):
         facts = teacher.shape, len(teacher.classes), teacher.autoencoder
         return Sampler(lambda x, labels: teacher.trajectories(x, labels, steps, guidance, [steps])[:, 0], *facts, steps)
@@ -67,6 +68,10 @@ def load_sampler(name: ModelName, config: Config, inputs: Inputs, ranks: Ranks) 
         counts = (steps,) * teacher.model.grid.patches
     schedule = Schedule.snapped(counts, teacher.times(config.generate.steps))
     return _patchwise(replace(teacher.model, schedule=schedule, guidance=guidance))
+
+
+def _teacher_steps(name: ModelName, config: Config) -> int:
+    return config.generate.steps if name == "teacher" else max(config.evaluate.schedule or config.student.schedule)
 
 
 def _patchwise(model: Model) -> Sampler:

@@ -26,7 +26,6 @@ adversarial:
   norm_group: 6  # one group on each of 8 GPUs
   lr: 1e-4
   discriminator_lr: 1e-3
-  start_step: 3000
   weight: 10
 evaluate:
   samples: 50_000

@@ -29,6 +29,7 @@ adversarial:
   steps: 6
   batch_size: 8
   norm_group: 4
+  lr: 1.5e-4
   start_step: 2
   checkpoint_every: 2
   validate_every: 3

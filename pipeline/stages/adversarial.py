@@ -6,10 +6,10 @@ from ...models.observers import resnet_fingerprint
 from ...storage.artifacts import Artifact
 from ...storage.trajectories import TrajectoryStore
 from ..errors import PipelineError
-from ..geometry import has_critic, space, student_design, training_bytes
+from ..geometry import space, student_design, training_bytes, why_not_fine_tuned
 from ..sources import open_source
 from ..stage import Inputs, Stage, Work, content, dotted
-from ..teachers import class_names, load_model, load_teacher
+from ..teachers import class_names, describe_anew, load_model, load_teacher
 from ..training.adversarial import FineTuning
 from ..training.perceptual import MOST_CLASSES, Perceptual
 from ..training.real import RealData
@@ -21,11 +21,7 @@ class Adversarial(Stage):
     name, unit = "adversarial", "steps"
 
     def skipped(self) -> str | None:
-        if self.config.adversarial.steps == 0:
-            return "adversarial.steps is 0"
-        if self.config.data.source is None:
-            return "there is no real data to train against (data.source is not set)"
-        return None if has_critic(self.config) else "the teacher lends no features to the discriminator"
+        return why_not_fine_tuned(self.config)
 
     def needs(self) -> tuple[str, ...]:
         return ("prepare", "teacher", "generate", "distill")
@@ -55,6 +51,12 @@ class Adversarial(Stage):
             "distill": content(inputs["distill"]),
         }
 
+    def refresh(self, artifact: Artifact) -> None:
+        config, bounded = self.config, self.config.adversarial.loss == "perceptual"
+        describe_anew(
+            artifact, classes=class_names(config), more_schedules=config.student.schedules[1:], bounded=bounded
+        )
+
     def total(self) -> int:
         return self.config.adversarial.steps
 
@@ -62,7 +64,7 @@ class Adversarial(Stage):
         return 2 * training_bytes(student_design(self.config).size)  # the heads, and the best weights
 
     def run(self, work: Work) -> None:
-        Trainer(self.objective(work), work, self.job.workdir).run()
+        Trainer(self.objective(work), work).run()
 
     def objective(self, work: Work) -> FineTuning | Perceptual:
         config, inputs, ranks = self.config, work.inputs, work.ranks

@@ -7,18 +7,19 @@ from typing import Any
 import torch
 
 from ...models.model import Model
-from ...models.model_folder import WEIGHTS
+from ...models.model_folder import StoredModel
 from ...models.schedule import Schedule
 from ...models.teachers.patchwise import PatchwiseTeacher
 from ...models.transformer import Transformer
 from ...storage.artifacts import Artifact
 from ...storage.documents import content_hash
-from ...storage.folder import Folder
 from ...storage.trajectories import TrajectoryStore
 from ..errors import PipelineError
-from ..geometry import student_design, training_bytes
+from ..geometry import student_design, training_bytes, uneven_steps
+from ..lookup import ATTEMPT
+from ..metrics.image_sets import file_digest
 from ..stage import Inputs, Stage, Work, dotted
-from ..teachers import class_names, load_teacher
+from ..teachers import class_names, describe_anew, load_teacher
 from ..training.regression import Regression, held_out_count
 from ..training.seeding import seeded
 from ..training.trainer import Trainer
@@ -33,7 +34,15 @@ class Distill(Stage):
         return ("teacher", "generate")
 
     def check(self) -> None:
-        student_design(self.config)
+        start, classes = student_design(self.config).start, len(class_names(self.config))
+        if start not in ("teacher", "scratch"):
+            stored = StoredModel.open(start)
+            stored.weights()
+            if (own := len(stored.description.classes)) != classes:
+                raise PipelineError(
+                    f"student.init_from has {own} classes and the teacher {classes}. "
+                    "Name another model, or set student.init_from=scratch."
+                )
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
         config, design, store = self.config, student_design(self.config), inputs["generate"].settings
@@ -45,7 +54,7 @@ class Distill(Stage):
             "size": asdict(design.size),
             "cell": design.grid.cell,
             "token": design.grid.token,
-            "init_from": design.start if named else content_hash(Folder(design.start).fingerprint(WEIGHTS)),
+            "init_from": design.start if named else _weights_content(design.start),
         }
         # The trajectories' content, without how they are stored.
         trajectories = {key: store[key] for key in ("seed", "teacher", "generate.steps", "generate.guidance")}
@@ -53,9 +62,13 @@ class Distill(Stage):
             **dotted("distill", config.distill.recipe() | {"held_out": held_out_count(config)}),
             **dotted("student", student),
             **trajectories,
+            **uneven_steps(config, config.generate.steps),
             "generate.count": config.generate.count,
-            "classes": content_hash(class_names(config)),
+            f"generate.{ATTEMPT}": store.get(ATTEMPT),
         }
+
+    def refresh(self, artifact: Artifact) -> None:
+        describe_anew(artifact, classes=class_names(self.config), more_schedules=self.config.student.schedules[1:])
 
     def total(self) -> int:
         return self.config.distill.steps
@@ -64,7 +77,7 @@ class Distill(Stage):
         return training_bytes(student_design(self.config).size)
 
     def run(self, work: Work) -> None:
-        Trainer(self.objective(work), work, self.job.workdir).run()
+        Trainer(self.objective(work), work).run()
 
     def objective(self, work: Work) -> Regression:
         store = TrajectoryStore.open(work.inputs["generate"].folder)
@@ -87,13 +100,21 @@ class Distill(Stage):
         else:
             own = design.start == "teacher" and isinstance(teacher, PatchwiseTeacher)
             origin = teacher.model if own else Model.load(design.start)  # type: ignore[attr-defined]
-            if len(origin.classes) != len(classes):
-                raise PipelineError(
-                    f"student.init_from has {len(origin.classes)} classes and the teacher {len(classes)}. "
-                    "Name another model, or set student.init_from=scratch."
-                )
             weights |= {name: value.clone() for name, value in origin.network.state_dict().items() if name in weights}
         network.load_state_dict(weights, assign=True)
         times = tuple(teacher.times(config.generate.steps))
         schedule = Schedule.snapped(config.student.schedule, times)
-        return Model(network, schedule, design.context, classes, teacher_times=times, autoencoder=teacher.autoencoder)
+        return Model(
+            network,
+            schedule,
+            design.context,
+            classes,
+            teacher_times=times,
+            autoencoder=teacher.autoencoder,
+            more_schedules=config.student.schedules[1:],
+        )
+
+
+def _weights_content(model: str) -> str:
+    path = StoredModel.open(model).weights()
+    return content_hash({"sha256": file_digest(path), "bytes": path.stat().st_size})

@@ -14,7 +14,8 @@ from ...storage.disk import explained
 from ...storage.scratch import scratch
 from ..config.evaluate import FLOOR, ModelName
 from ..errors import PipelineError
-from ..geometry import has_critic, outside_teacher, space, teacher_guidance
+from ..geometry import outside_teacher, space, teacher_guidance, why_not_fine_tuned
+from ..lookup import ATTEMPT
 from ..metrics import adm
 from ..metrics.cache import Cache
 from ..metrics.choice import Examples, examples_in, pretrained_extractor
@@ -95,7 +96,7 @@ class Evaluate(Stage):
 
     def run(self, work: Work) -> None:
         ranks, samples = work.ranks, self.config.evaluate.samples
-        cache = Cache(self.job.workdir, work.artifact.key if "attempt" in work.artifact.settings else None)
+        cache = Cache(self.job.workdir, work.artifact.key if ATTEMPT in work.artifact.settings else None)
         training = training_images(work.inputs["prepare"]) if "prepare" in work.inputs else None
         reference = self._reference()
         if self._against_teacher():
@@ -122,13 +123,14 @@ class Evaluate(Stage):
         results = Results.from_json(artifact.folder.read_json(RESULTS))
         files = ", ".join(sorted({name.partition("/")[0] for name in artifact.manifest().files}))  # type: ignore[union-attr]
         listed = textwrap.fill(files, COLUMNS, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
+        if "adversarial" in self.config.evaluate.models and (why := why_not_fine_tuned(self.config)):
+            results.notes.insert(0, f"The student was not fine-tuned, since {why}.")
         return f"{results.table()}\n\nPictures and results are in {artifact.folder}\n{listed}"
 
     def _models(self) -> list[ModelName]:
         """Those asked for, less the adversarial student where its stage is skipped."""
-        config = self.config
-        adversarial = config.adversarial.steps and config.data.source and has_critic(config)
-        return [name for name in config.evaluate.models if adversarial or name != "adversarial"]
+        skipped = why_not_fine_tuned(self.config)
+        return [name for name in self.config.evaluate.models if not (skipped and name == "adversarial")]
 
     def _against_teacher(self) -> bool:
         return self.config.data.source is None and self.config.evaluate.reference is None

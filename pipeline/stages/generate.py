@@ -19,7 +19,7 @@ from ...storage.artifacts import Artifact
 from ...storage.leases import backing_off
 from ...storage.trajectories import Layout, TrajectoryStore
 from ..errors import PipelineError
-from ..geometry import space, student_design, teacher_guidance
+from ..geometry import space, student_design, teacher_guidance, uneven_steps
 from ..pictures import optional_picture, picture_grid
 from ..progress import Progress, progress
 from ..stage import Inputs, Stage, Work, content
@@ -62,6 +62,7 @@ class Generate(Stage):
             "generate.shard_size": generate.shard_size,
             "generate.format": generate.format,
             "states": self._states(),
+            **uneven_steps(self.config, generate.steps),
         }
 
     def total(self) -> int:

@@ -13,14 +13,18 @@ from ...models.autoencoder import Autoencoder, describe_autoencoder
 from ...models.pixels import from_uint8
 from ...storage.artifacts import Artifact
 from ...storage.documents import content_hash
+from ...storage.folder import Folder
 from ...storage.images import ImageLayout, ImageStore
+from ...storage.manifest import Manifest
+from ...storage.shards import STORE
 from .. import geometry
 from ..errors import PipelineError
-from ..pictures import picture_grid, showcase_labels
+from ..pictures import optional_picture, picture_grid, showcase_labels
 from ..progress import Progress, progress
 from ..sources import Source, open_source
 from ..sources.reading import Batch, read_batches
 from ..stage import Inputs, Stage, Work
+from ..teachers import class_names
 
 IMAGES_BESIDE_LATENTS = 50_000
 MAX_SHARD_BYTES = 2**31
@@ -50,6 +54,7 @@ class Prepare(Stage):
             )
         if (teacher := geometry.outside_teacher(self.config)) and len(teacher.classes) > 1:
             _check_same_classes(source, teacher.classes)
+            class_names(self.config)
         row = math.prod(geometry.space(self.config).image_shape)
         if row * min(data.shard_size, len(source)) > MAX_SHARD_BYTES:
             raise PipelineError(
@@ -59,21 +64,26 @@ class Prepare(Stage):
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
         data, space = self.config.data, geometry.space(self.config)
-        settings = {
+        autoencoder = space.autoencoder and describe_autoencoder(space.autoencoder).fingerprint
+        return {
             "data.source": self.source.fingerprint,
             "images": len(self.source),
-            "data.class_names": content_hash(self.source.classes),
+            "classes": len(self.source.classes),
             "data.channels": space.image_shape[0],
             "data.size": space.image_shape[1],
             "data.pad": data.pad,
             "data.shard_size": data.shard_size,
+            "data.autoencoder": autoencoder,
+            "data.flip": data.flip if autoencoder else None,  # pixels are mirrored as they are read
         }
-        if space.autoencoder is not None:  # pixels are mirrored as they are read
-            settings |= {
-                "data.autoencoder": describe_autoencoder(space.autoencoder).fingerprint,
-                "data.flip": data.flip,
-            }
-        return settings
+
+    def recorded(self, folder: Folder, manifest: Manifest) -> dict[str, Any]:
+        if "classes" in manifest.settings or not folder.exists(STORE):
+            return manifest.settings
+        return manifest.settings | {"classes": len(ImageStore.open(folder).layout.classes)}
+
+    def refresh(self, artifact: Artifact) -> None:
+        ImageStore.open(artifact.folder).rename(self.source.classes)
 
     def total(self) -> int:
         return len(self.source)
@@ -139,10 +149,13 @@ class Prepare(Stage):
         labels, columns = showcase_labels(len(store.layout.classes), store.layout.image_shape[-1])
         if shown := min(len(labels), store.image_count):
             images, _ = store.read_images(np.arange(shown))
-            work.tracker.image("real", picture_grid(torch.from_numpy(images), columns))
+            with optional_picture(self.name):
+                work.tracker.image("real", picture_grid(torch.from_numpy(images), columns))
         # Not the shards' bytes: latents differ in their last bits between devices, so remaking one damaged shard
         # would disown everything trained on the store.
-        made_from = {key: value for key, value in work.artifact.settings.items() if key != "data.shard_size"}
+        manifest = work.artifact.manifest()
+        assert manifest is not None
+        made_from = {key: value for key, value in manifest.settings.items() if key != "data.shard_size"}
         work.artifact.finish(digest=content_hash([made_from, len(store), store.image_count]), **counts)
 
 
@@ -157,8 +170,6 @@ def _check_same_classes(source: Source, classes: tuple[str, ...]) -> None:
         raise PipelineError(
             f"The teacher has {len(classes):,} classes, but {source.name} has {len(source.classes):,}. {remedy}"
         )
-    if source.classes != classes and sorted(source.classes) == sorted(classes):
-        raise PipelineError(f"{source.name} has the teacher's classes in another order. {remedy}")
 
 
 def _counted(batches: Iterator[Batch], bar: Progress, ranks: int) -> Iterator[Batch]:

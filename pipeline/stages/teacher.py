@@ -1,22 +1,31 @@
 """Train a patch-wise flow teacher, or take the one that `teacher.source` names."""
 
+from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from ...models.autoencoder import Autoencoder
 from ...models.context import Context
 from ...models.model import Model
 from ...models.schedule import Schedule
+from ...models.teachers.facts import TeacherFacts
 from ...models.transformer import Transformer
 from ...storage.artifacts import Artifact
-from ..geometry import outside_teacher, space, teacher_network, training_bytes
+from ...storage.documents import content_hash
+from ...storage.errors import StorageError
+from ...storage.folder import Folder
+from ...storage.manifest import Manifest
+from ..geometry import default_cell, outside_teacher, space, teacher_network, training_bytes
+from ..metrics.image_sets import file_digest
 from ..stage import Inputs, Stage, Work, content, dotted
-from ..teachers import class_names, load_teacher
+from ..teachers import class_names, describe_anew, load_teacher
 from ..training.flow_matching import FlowMatching
 from ..training.real import RealData
 from ..training.seeding import seeded
 from ..training.trainer import Trainer
 
 DEFAULT_STEPS = 50
+MODULES = "teacher.modules"
 
 
 class Teacher(Stage):
@@ -30,10 +39,27 @@ class Teacher(Stage):
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
         if facts := outside_teacher(self.config):
-            return {"teacher.source": facts.fingerprint, "teacher.options": self.config.teacher.options}
+            return {"teacher.source": facts.fingerprint, MODULES: _modules_content(facts)}
         recipe = {key: value for key, value in self.config.teacher.recipe().items() if key not in ("source", "options")}
         given = {"seed": self.config.seed, "data.flip": self.config.data.flip, "prepare": content(inputs["prepare"])}
-        return dotted("teacher", recipe) | given
+        return self._plain(dotted("teacher", recipe) | given)
+
+    def recorded(self, folder: Folder, manifest: Manifest) -> dict[str, Any]:
+        facts = outside_teacher(self.config)
+        if facts is None:
+            return self._plain(manifest.settings)
+        if MODULES in manifest.settings or manifest.settings.get("teacher.source") != facts.former_fingerprint:
+            return manifest.settings
+        # This one does not record a plug-in's modules, so it stands for them if none has been written since.
+        made = datetime.fromisoformat(manifest.created).timestamp()
+        return self.settings({}) if all(path.stat().st_mtime < made for path in facts.modules) else {}
+
+    def refresh(self, artifact: Artifact) -> None:
+        if self.config.teacher.source is None:
+            describe_anew(artifact, classes=class_names(self.config), unguided=not self.config.teacher.label_dropout)
+        elif (manifest := artifact.manifest()) and MODULES not in manifest.settings:
+            with suppress(StorageError):  # a read-only copy is found in the same way next time
+                artifact.record_settings(artifact.settings)
 
     def total(self) -> int:
         return 0 if self.config.teacher.source else self.config.teacher.steps
@@ -43,7 +69,7 @@ class Teacher(Stage):
 
     def run(self, work: Work) -> None:
         if self.config.teacher.source is None:
-            Trainer(self.objective(work), work, self.job.workdir).run()
+            Trainer(self.objective(work), work).run()
         elif work.ranks.first:
             load_teacher(self.config, work.artifact)  # damaged weights show here, not a stage later
             work.artifact.finish()
@@ -55,8 +81,18 @@ class Teacher(Stage):
         with seeded(config.seed):
             network = Transformer(*design, len(classes))
         schedule = Schedule.uniform([DEFAULT_STEPS] * network.grid.patches)
-        model = Model(network, schedule, Context(), classes, autoencoder=Autoencoder.load(source) if source else None)
+        autoencoder, unguided = Autoencoder.load(source) if source else None, not config.teacher.label_dropout
+        model = Model(network, schedule, Context(), classes, autoencoder=autoencoder, unguided=unguided)
         return FlowMatching(model, RealData(work.inputs["prepare"], config.data.flip, len(classes)), config, work.ranks)
 
     def summary(self, artifact: Artifact) -> str:
         return f"The teacher is {self.config.teacher.source or artifact.folder}"
+
+    def _plain(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """A cell that is the default counts as not given."""
+        usual = settings.get("teacher.cell") == default_cell(space(self.config).shape, self.config.teacher.token)
+        return settings | {"teacher.cell": None} if usual else settings
+
+
+def _modules_content(facts: TeacherFacts) -> str | None:
+    return content_hash(sorted(map(file_digest, facts.modules))) if facts.modules else None

@@ -44,7 +44,7 @@ def _animation(summary: Summary) -> tuple[str, bytes] | None:
     model = cell_model(best.cells[0]) if best else None
     if best is None or model is None:
         return None
-    labels, columns = showcase_labels(len(model.classes), model.grid.size * (8 if model.autoencoder else 1))
+    labels, columns = showcase_labels(len(model.classes), model.image_size)
     return best.row.name, denoising(model, labels[: 2 * columns], columns=columns)
 
 

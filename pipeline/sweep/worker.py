@@ -2,14 +2,13 @@
 
 import logging
 import os
-import tempfile
 import time
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 
 from ...storage.artifacts import Artifact
 from ...storage.leases import in_turn
+from ...storage.scratch import scratch
 from ..errors import USER_ERRORS, PipelineError
 from ..job import Job
 from ..runner import lineage, standings
@@ -110,23 +109,23 @@ class Worker:
                 return
             facts = {"row": cell.row.name, "model": cell.model, "seed": cell.job.config.seed, "steps": reading.steps}
             facts |= {"extractor": reading.results.extractor, "evaluation": reading.evaluation}
-            with tempfile.TemporaryDirectory(prefix="xyzflow-") as folder:
-                (picture := Path(folder, "samples.png")).write_bytes(reading.samples)
+            with scratch() as folder:
+                (picture := folder / "samples.png").write_bytes(reading.samples)
                 tracker.child(cell.name, facts | cell.row.settings, reading.metrics | reading.probe_metrics, [picture])
             done = sum(name.startswith("tracked: ") for name in _info(self.artifact) | {key: None})
             self.artifact.update(done, **{key: reading.evaluation})
 
     def _publish(self, summary: Summary, tracker: Tracker) -> None:
-        with tempfile.TemporaryDirectory(prefix="xyzflow-") as folder, in_turn(self.artifact.folder, "record"):
+        with scratch() as folder, in_turn(self.artifact.folder, "record"):
             if self.failures and self.artifact.complete:  # the whole report, which is there, is the better one
                 return
-            save_report(summary, Path(folder))
-            for path in Path(folder).iterdir():
+            save_report(summary, folder)
+            for path in folder.iterdir():
                 tracker.file(path)
             if self.failures:
                 self.artifact.folder.upload(folder)
             else:
-                self.artifact.finish(Path(folder))
+                self.artifact.finish(folder)
 
 
 def _info(artifact: Artifact) -> dict[str, object]:

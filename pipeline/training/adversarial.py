@@ -41,7 +41,7 @@ class FineTuning(Regression):
         self.unit = self.critic.unit
 
     def state(self) -> dict[str, Stateful]:
-        return super().state() | self.critic.state()
+        return super().state() | {"feature_space": self.space} | self.critic.state()
 
     def batch(self, step: int) -> Batch:
         size, random = self.settings.batch_size, generator("adversarial", self.seed, step)

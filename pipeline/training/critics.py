@@ -64,8 +64,8 @@ class Matching(Critic):
     """The Fréchet distance between a running population of the student's samples and real data."""
 
     def __init__(self, space: FeatureSpace, settings: Adversarial) -> None:
-        self.space, self.ranks = space, space.ranks
-        self.population = Population(space.mean, space.covariance, settings.population_decay).to(self.ranks.device)
+        self.space, self.ranks, self.decay = space, space.ranks, settings.population_decay
+        self.population = self._real()
 
     def judge(self, fake: list[Tensor], real: Tensor, labels: Tensor, share: float) -> tuple[Tensor, Figures]:
         points = self.space.whiten(pooled(fake))
@@ -77,4 +77,14 @@ class Matching(Critic):
         self.population.update()
 
     def state(self) -> dict[str, Stateful]:
-        return {"population": self.population}
+        return {"population": self}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self.population.state_dict()
+
+    def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
+        self.population = self._real()  # the space has been restored before it
+        self.population.load_state_dict(tensors)
+
+    def _real(self) -> Population:
+        return Population(self.space.mean, self.space.covariance, self.decay).to(self.ranks.device)

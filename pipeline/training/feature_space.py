@@ -36,6 +36,14 @@ class FeatureSpace:
         self.labels = torch.cat(ranks.gather(labels))
         self.mean, self.covariance = _statistics(torch.cat(ranks.gather(features)))
 
+    def state_dict(self) -> dict[str, Tensor]:
+        """On another machine the whitening may come out with other signs, to which no running statistics would fit."""
+        return {"centre": self.centre, "basis": self.basis, "mean": self.mean, "covariance": self.covariance}
+
+    def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            setattr(self, name, tensor.to(getattr(self, name).device, copy=True))
+
     def whiten(self, features: Tensor) -> Tensor:
         with torch.autocast(features.device.type, enabled=False):
             return (features - self.centre) @ self.basis

@@ -14,6 +14,8 @@ from .real import RealData
 
 
 class FlowMatching(Objective):
+    error = "first_batch_loss"
+
     def __init__(self, model: Model, data: RealData, config: Config, ranks: Ranks) -> None:
         super().__init__(model, config.teacher, config, ranks)
         self.data, self.label_dropout = data, config.teacher.label_dropout
@@ -29,5 +31,17 @@ class FlowMatching(Objective):
         return {"data": states, "noise": noise, "labels": labels, "times": logits.sigmoid()}
 
     def loss(self, batch: Batch) -> Tensor:
-        data, noise = self.model.grid.split(batch["data"]), self.model.grid.split(batch["noise"])
-        return flow_matching_loss(self.network, data, noise, batch["labels"], batch["times"])
+        return _loss(self.model, batch)
+
+    @torch.no_grad()
+    def validate(self, model: Model) -> dict[str, float]:
+        total = torch.zeros((), device=self.ranks.device)
+        for share, part in self.parts(self.batch(0)):
+            with self.ranks.autocast():
+                total += share * _loss(model, part)
+        return {self.error: float(self.ranks.sum(total))}
+
+
+def _loss(model: Model, batch: Batch) -> Tensor:
+    data, noise = model.grid.split(batch["data"]), model.grid.split(batch["noise"])
+    return flow_matching_loss(model.network, data, noise, batch["labels"], batch["times"])

@@ -33,6 +33,10 @@ class Objective(ABC):
     """Samples that must stay together when a batch is shared out."""
     score: str | None = None
     """The validation figure whose lowest value picks the weights to keep. Without one, the last are kept."""
+    error: str
+    """The validation figure that must not end above its start, where there is no `score`."""
+    tolerance = 1.0
+    """How many times its start that figure may end at."""
     momentum = 0.9
 
     def __init__(self, model: Model, settings: Training, config: Config, ranks: Ranks) -> None:
@@ -61,8 +65,8 @@ class Objective(ABC):
         figures = self.backward(batch)
         return figures | self.apply(step)
 
-    def validate(self, model: Model) -> dict[str, float]:
-        return {}
+    @abstractmethod
+    def validate(self, model: Model) -> dict[str, float]: ...
 
     def state(self) -> dict[str, Stateful]:
         return {"network": self.network, "optimiser": self.optimiser}

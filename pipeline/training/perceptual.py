@@ -1,6 +1,7 @@
 """Fine-tuning in pixels: the student's samples take on real images' statistics, in two convolutional networks."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -36,7 +37,7 @@ class Perceptual(Regression):
     momentum = 0.75  # with more, the student overshoots the running statistics
 
     def __init__(self, model: Model, store: TrajectoryStore, data: RealData, config: Config, ranks: Ranks) -> None:
-        super().__init__(model, store, config.adversarial, config, ranks)
+        super().__init__(replace(model, bounded=True), store, config.adversarial, config, ranks)
         self.network.recompute = False  # a layer that ran again would find other blocks in its slots
         self.data, self.samples, self.classes = data, config.adversarial.validation_samples, len(model.classes)
         self.chunk = max(1, CHUNK_PIXELS // max(32, model.grid.size) ** 2)

@@ -2,21 +2,20 @@
 
 import logging
 import math
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
-from pathlib import Path
 from typing import Any
 
-from ...storage.artifacts import CHECKPOINTS, Artifact, Workdir
+from ...storage.artifacts import CHECKPOINTS
 from ...storage.checkpoints import Checkpoints
+from ...storage.scratch import scratch
 from ..errors import PipelineError
-from ..pictures import picture_grid, showcase_labels
+from ..pictures import optional_picture, picture_grid, showcase_labels
 from ..progress import progress
-from ..stage import Work, differ_only_in_steps
+from ..stage import Work
 from ..stopping import stop_requests
 from .average import Average
 from .objective import Batch, Objective, Stateful
@@ -24,10 +23,13 @@ from .optimiser import Diverged
 
 log = logging.getLogger(__name__)
 
+GREY_LEVEL = 127.5**-2
+"""A mean square error too small to show in an image."""
+
 
 class Trainer:
-    def __init__(self, objective: Objective, work: Work, workdir: Workdir) -> None:
-        self.objective, self.settings, self.workdir = objective, objective.settings, workdir
+    def __init__(self, objective: Objective, work: Work) -> None:
+        self.objective, self.settings, self.relatives = objective, objective.settings, work.relatives
         self.artifact, self.ranks, self.tracker = work.artifact, work.ranks, work.tracker
         self.name = self.artifact.stage
         self.average = Average(objective.model, self.settings.ema)
@@ -61,8 +63,9 @@ class Trainer:
                         "%s: stopped at step %d, with a checkpoint. Run it again to go on.", self.name, self.done
                     )
                     raise request.ending()
-        if settings.steps % settings.validate_every:
+        if self.done not in self._errors():
             self._validate()  # after the checkpoint, since a longer run that starts from it would not validate here
+        self._check_progress()
         if self.ranks.first:
             self._finish()
 
@@ -104,10 +107,10 @@ class Trainer:
         if self.best is not None and self._best_step() == self.done:
             self.best.load_state_dict(model.network.state_dict())
         if self.ranks.first:
-            if model.autoencoder is not None:
-                model.autoencoder.to(self.ranks.device)
-            labels, columns = showcase_labels(len(model.classes), model.grid.size * (8 if model.autoencoder else 1))
-            with self.ranks.autocast():
+            with optional_picture(self.name), self.ranks.autocast():
+                if model.autoencoder is not None:
+                    model.autoencoder.to(self.ranks.device)
+                labels, columns = showcase_labels(len(model.classes), model.image_size)
                 self.tracker.image("samples", picture_grid(model.sample(labels), columns), self.done)
             self.artifact.update(done=self.done)
 
@@ -131,7 +134,7 @@ class Trainer:
     def _resume(self) -> None:
         """From the latest checkpoint of this run, or of one that differs from it only in length."""
         steps = self.settings.steps
-        stores = [self.checkpoints, *(Checkpoints(other.folder / CHECKPOINTS) for other in self._relatives())]
+        stores = [self.checkpoints, *(Checkpoints(other.folder / CHECKPOINTS) for other in self.relatives)]
         stores.sort(key=lambda store: -max((step for step in store.steps() if step <= steps), default=0))
         checkpoint = next(filter(None, (store.latest(at_most=steps) for store in stores)), None)
         if checkpoint is not None:
@@ -147,9 +150,21 @@ class Trainer:
         if self.ranks.first:
             self.artifact.update(done=self.done)
 
-    def _relatives(self) -> list[Artifact]:
-        others = (other for other in self.workdir.artifacts(self.name) if other.key != self.artifact.key)
-        return [other for other in others if differ_only_in_steps(other, self.artifact)]
+    def _errors(self) -> dict[int, float]:
+        return {step: row[self.objective.error] for step, row in self.curves if self.objective.error in row}
+
+    def _check_progress(self) -> None:
+        name, errors = self.objective.error, self._errors()
+        if (
+            self.best is None
+            and 0 in errors
+            and not errors[self.done] <= self.objective.tolerance * errors[0] + GREY_LEVEL
+        ):
+            raise PipelineError(
+                f"{self.name} ended worse than it began: its {name} went from {errors[0]:.3g} to "
+                f"{errors[self.done]:.3g}. Lower {self.name}.{'muon_lr' if self.settings.muon_lr else 'lr'}, or raise "
+                f"{self.name}.steps if the run was very short."
+            )
 
     def _finish(self) -> None:
         model, kept = self.average.model, self.done
@@ -159,7 +174,6 @@ class Trainer:
             self.tracker.metrics({"best_step": kept}, self.done)
             log.info("%s: keeping the weights of step %d, which validated best.", self.name, kept)
         figures = {name: value for step, row in self.curves if step == kept for name, value in row.items()}
-        with tempfile.TemporaryDirectory() as scratch:
-            model.save(Path(scratch))
-            self.tracker.model(Path(scratch))
-            self.artifact.finish(Path(scratch), step=kept, figures=figures)
+        with scratch() as folder:
+            model.save(folder)
+            self.artifact.finish(folder, step=kept, figures=figures)

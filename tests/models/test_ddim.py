@@ -117,7 +117,7 @@ def test_stores_of_diffusers_own_steps_keep_their_fingerprint_and_other_steps_ge
     pipeline, config, options, stored
 ):
     source = pipeline(**config)
-    assert describe_teacher(source, options).fingerprint.startswith(stored)
+    assert describe_teacher(source, options).former_fingerprint.startswith(stored)
     both = describe_teacher(source, {"use_clipped_model_output": True, "set_alpha_to_one": True}).fingerprint
     assert describe_teacher(source, {}).fingerprint == both
     assert both.startswith(stored) == (not options)

@@ -192,8 +192,8 @@ def test_the_digest_follows_content(tmp_path, pets):
     shutil.copy(pets / "cat/0.png", changed / "cat/2.png")
     assert artifact_of(stage_for(tmp_path, copy, flip=True)).complete
     assert digest(pets, shard_size=3) == first
-    others = [digest(changed), digest(pets, size=4), digest(pets, limit=9), digest(pets, class_names=["a", "b"])]
-    assert len({first, *others}) == 5
+    assert digest(pets, class_names=["a", "b"]) == first
+    assert len({first, digest(changed), digest(pets, size=4), digest(pets, limit=9)}) == 4
 
 
 def test_new_autoencoder_weights_at_the_same_path_get_a_new_artifact(tmp_path, pets, vae):
@@ -217,12 +217,16 @@ def test_new_autoencoder_weights_at_the_same_path_get_a_new_artifact(tmp_path, p
         (("bird", "cat", "dog"), {"class_names": ["bird", "cat", "dog"]}, None),
         (("bird", "cat", "dog"), {}, "teacher has 3 classes, but .* has 2. Set data.class_names"),
         (("dog", "cat"), {}, "another order"),
+        (("Dog", "tabby, cat"), {}, "another order: 'cat' is its label 1"),
+        (("0", "1"), {"class_names": ["1", "0"]}, "another order"),
+        (("0", "1"), {"class_names": ["1", "2"]}, None),
         (("cat", "dog"), {"labelled": False}, "has none"),
     ],
 )
 def test_data_must_have_a_conditional_teachers_classes(tmp_path, pets, monkeypatch, classes, data, message):
     teacher = SimpleNamespace(classes=classes, image_shape=(3, 8, 8), shape=(3, 8, 8), autoencoder=None)
     monkeypatch.setattr(geometry, "outside_teacher", lambda config: teacher)
+    monkeypatch.setattr("xyzflow.pipeline.teachers.outside_teacher", lambda config: teacher)
     stage = stage_for(tmp_path, pets, **data)
     if message is None:
         assert len(run(stage)) == 10

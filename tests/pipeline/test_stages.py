@@ -5,10 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import xyzflow
+from xyzflow.cli import app
 from xyzflow.models.noise import starting_noise
-from xyzflow.pipeline.cleaning import unused
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.job import Job
 from xyzflow.pipeline.planning import describe_plan
@@ -156,7 +157,7 @@ def test_a_stage_that_will_not_fit_the_disk_refuses_before_it_starts(trained):
 
 def test_the_plan_says_what_is_reused_and_why_the_rest_is_not(trained):
     before = sorted(trained.rglob("*"))
-    lines = describe_plan(job(trained, "distill.lr=0.002")).splitlines()
+    lines = describe_plan(job(trained, "distill.lr=0.002")).text.splitlines()
     assert lines[2].startswith("generate     reused")
     assert lines[3].endswith("since settings differ (distill.lr: 0.001 -> 0.002)")
     assert all(word in lines[4] for word in ("20 steps", "disk", "memory", "about"))
@@ -164,12 +165,13 @@ def test_the_plan_says_what_is_reused_and_why_the_rest_is_not(trained):
     assert sorted(trained.rglob("*")) == before
 
 
-def test_cleaning_lists_only_what_no_config_uses(trained):
-    changed = job(trained, "adversarial.lr=0.002")
-    assert [artifact.stage for artifact, _, _ in unused([changed])] == ["adversarial"]
-    assert unused([changed, job(trained)]) == []
-    assert unused([job(trained, "distill.steps=40")]) == [], "a longer run goes on from the shorter"
-    assert unused([job(trained, f"student.init_from={folder(trained, 'distill')}")]) == []
+def test_a_plan_that_does_not_fit_the_disk_exits_with_1(trained):
+    def plan(*overrides):
+        return CliRunner().invoke(app, ["plan", *job(trained, *overrides).arguments(), "--no-probe"])
+
+    huge = plan("student.size={width: 8192, depth: 256, heads: 64}")
+    assert (plan().exit_code, huge.exit_code) == (0, 1)
+    assert "NOT ENOUGH" in huge.stdout
 
 
 def test_a_history_bias_and_a_step_embedding_are_learnt_and_travel_with_the_model(trained, tmp_path):

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import xyzflow
 from xyzflow.flows.launch import launch
 from xyzflow.models.errors import ModelError
 from xyzflow.pipeline.errors import PipelineError
@@ -52,7 +53,7 @@ def assert_identical(path, expected):
 def assert_close(path, expected):
     got = last_checkpoint(path)
     for name, tensor in expected.tensors.items():
-        if name.startswith(("network/", "average/", "heads/", "population/", "sorter/")):
+        if name.startswith(("network/", "average/", "heads/", "population/", "populations/", "sorter/")):
             assert (got.tensors[name] - tensor).norm() <= 2e-3 * tensor.norm() + 1e-6, name
     for (_, ours), (_, theirs) in zip(got.meta["curves"], expected.meta["curves"], strict=True):
         for name in {"loss", "gradient_norm", "adversarial_weight", "held_out_loss"} & set(theirs):
@@ -79,7 +80,7 @@ def test_gradient_accumulation_and_recomputing_change_only_the_rounding(trained,
 @pytest.mark.parametrize("stage", TRAINERS)
 def test_two_processes_take_over_from_one_and_reach_the_same_weights(trained, stage):
     expected = forget(trained, stage)
-    run_stage(stage, job(trained, f"{stage}.steps={1 if stage == 'adversarial' else 5}"))
+    run_stage(stage, job(trained, f"{stage}.steps={3 if stage == 'adversarial' else 5}"))
     assert_close(launch(stage, job(trained, "compute.processes=2")).path, expected)
 
 
@@ -108,6 +109,8 @@ def test_the_perceptual_loss_learns_alike_however_the_work_is_shared(trained, pe
     expected = last_checkpoint(run_stage("adversarial", job(trained, *perceptual)).path)
     distances = [row["validation_distance"] for _, row in expected.meta["curves"] if "validation_distance" in row]
     assert distances == sorted(set(distances), reverse=True)
+    student = xyzflow.load(artifact(trained, "adversarial", *perceptual).folder.path)
+    assert student.sample_latents([3], torch.full((1, 1, 8, 8), 9.0)).abs().max() == 1
     shutil.rmtree(trained / "adversarial")
     shared = job(trained, *perceptual, "compute.processes=2", "compute.micro_batch=3", "compute.recompute=true")
     assert_close(launch("adversarial", shared).path, expected)
@@ -122,12 +125,6 @@ def test_a_fine_tuning_is_known_by_its_resnets_content_and_the_keys_that_it_uses
     weights = {name: 2 * weight for name, weight in load_file(copy / "model.safetensors").items()}
     save_file(weights, copy / "model.safetensors")
     assert key(f"adversarial.resnet={copy}") != key()
-
-
-@pytest.mark.parametrize("stage", TRAINERS)
-def test_work_without_muon_or_a_resnet_is_not_named_for_them(trained, stage):
-    """So the work directories of 0.1.0 are still found."""
-    assert not {f"{stage}.muon_lr", f"{stage}.resnet"} & set(artifact(trained, stage).settings)
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "config.json"])
