@@ -226,5 +226,5 @@ def _check_disk(standing: Standing) -> None:
         workdir = stage.job.workdir.folder
         raise PipelineError(
             f"{stage.name} needs {decimal(needed)} more in {workdir}, which has {decimal(free)} free. "
-            f"Use a larger disk or an S3 URL, or see what can go: {stage.job.command('clean')}"
+            f"Use a larger disk or an S3 URL, or see what can go, and what is kept: {stage.job.command('clean')}"
         )

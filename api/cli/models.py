@@ -79,7 +79,7 @@ def import_xar(
 
 @app.command()
 def score(
-    samples: Annotated[list[str], Argument(metavar="SAMPLES...", help="Folders of images, or .npz files.")],
+    samples: Annotated[list[str], Argument(metavar="SAMPLES...", help="Folders of images, or .npz or .npy files.")],
     reference: Annotated[str, Option(help="Real images: an .npz in ADM's format, or any data source.")],
     features: Annotated[str, Option(help="As evaluate.features.")] = "auto",
     size: Annotated[int | None, Option(min=2, max=2048, help="By default that of the first samples.")] = None,
