@@ -33,6 +33,7 @@ _FAILURE = "\n\n**Failed**\n\n"
 class Run:
     def __init__(self, uri: str, artifact: Artifact, experiment: str) -> None:
         self.client, self.artifact = MlflowClient(uri), artifact
+        self.identity = identity(artifact)
         self._sender = secrets.token_hex(8)
         self._steps: dict[str, set[int]] = {}  # by metric: those that the server has
         self._run = self._find_or_create(experiment)
@@ -71,11 +72,11 @@ class Run:
         known = manifest.info.get(RUN) if manifest else None
         run = self._get(known) if known else None
         if run is None:
-            experiment, name = experiment_id(self.client, experiment_name), identity(self.artifact)
-            run = self._search(experiment, IDENTITY, name) or self.client.create_run(
+            experiment = experiment_id(self.client, experiment_name)
+            run = self._search(experiment, IDENTITY, self.identity) or self.client.create_run(
                 experiment,
                 run_name=f"{self.artifact.settings.get('study', self.artifact.stage)} {self.artifact.key}",
-                tags={IDENTITY: name, "stage": self.artifact.stage, "mlflow.user": getpass.getuser()},
+                tags={IDENTITY: self.identity, "stage": self.artifact.stage, "mlflow.user": getpass.getuser()},
             )
             self.artifact.update(None, **{RUN: run.info.run_id})
         return run

@@ -16,7 +16,7 @@ from ...storage.errors import StorageError
 from ...storage.folder import Folder
 from ...storage.scratch import is_full_disk
 from .embedded import Embedded, import_mlflow
-from .outbox import Outbox, waiting
+from .outbox import Outbox, identity, waiting
 from .places import experiment_name, server
 from .redaction import redacted
 from .writer import Writer
@@ -59,7 +59,7 @@ class Sender:
         name, batches = str(outbox.artifact.folder), outbox.batches()
         if not batches:
             return
-        if name not in self._runs:
+        if name not in self._runs or self._runs[name].identity != identity(outbox.artifact):  # deleted and made anew
             experiment = experiment_name() if own else outbox.experiment(batches[0])
             self._runs[name] = Run(str(self.uri), outbox.artifact, experiment)
         run = self._runs[name]
@@ -88,14 +88,14 @@ class Sender:
 
     def _full_folder(self, error: Exception) -> str | None:
         """MLflow writes a file to the temporary folder and then to the store, and its errors may name neither."""
-        in_database = self.embedded and "database or disk is full" in str(error)
-        if isinstance(error, StorageError) or not (in_database or (isinstance(error, OSError) and is_full_disk(error))):
+        store = f"The disk that holds {self.store.folder} is full. Free some space there."
+        if self.embedded and "database or disk is full" in str(error):
+            return store
+        if not (isinstance(error, OSError) and is_full_disk(error)):
             return None
         temporary = tempfile.gettempdir()
-        if in_database or (
-            self.embedded and (Folder(self.store.folder).free_bytes() or 0) <= shutil.disk_usage(temporary).free
-        ):
-            return f"The disk that holds {self.store.folder} is full. Free some space there."
+        if self.embedded and (Folder(self.store.folder).free_bytes() or 0) <= shutil.disk_usage(temporary).free:
+            return store
         return f"The temporary folder {temporary} is full. Free some space there, or set TMPDIR to another."
 
 
@@ -132,7 +132,7 @@ def collecting(workdir: Workdir) -> Iterator[None]:
             with sender.reporting():
                 for outbox in waiting(workdir):
                     sender.send(outbox)
-            ended.wait(INTERVAL)
+            ended.wait(INTERVAL if workdir.folder.is_local else 10 * INTERVAL)  # a round lists every outbox
 
     with Writer(sender.store).insisting():
         sender.uri = sender.store.open()
