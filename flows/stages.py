@@ -3,6 +3,7 @@
 import logging
 import signal
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -19,6 +20,7 @@ from ..pipeline.stopping import STOPPED
 from ..pipeline.tracking import FlowRun
 from ..pipeline.tracking.redaction import redacted
 from . import LAUNCHER
+from .attempts import new_attempt
 from .fan_out import spread
 from .launch import has_work, launch, uses_gpus
 from .logs import relay, to_flow_run, without_failure_tracebacks
@@ -76,7 +78,7 @@ def current_run() -> FlowRun:
     return FlowRun(str(context.flow_run.id), url_for(context.flow_run))
 
 
-def _run(name: str, config: str, workdir: str, overrides: Sequence[str], with_inputs: bool) -> Outcome:
+def _run(name: str, config: str, workdir: str, overrides: Sequence[str], with_inputs: bool, again: bool) -> Outcome:
     job = opened(config, workdir, overrides, name)
     for earlier in list(standings(job, name))[:-1]:
         if (standing := standings(job, earlier)[earlier]).finished:
@@ -87,10 +89,12 @@ def _run(name: str, config: str, workdir: str, overrides: Sequence[str], with_in
                 f"Run {earlier}/xyzflow first, or this again with -p with_inputs=true."
             )
         result_of(FLOWS[earlier], config, workdir, overrides)
-    if name == "generate" and job.config.compute.fan_out > 1 and runtime.deployment.id and has_work(name, job):
-        outcome = spread(job, current_run())
-    else:
-        outcome = launch(name, job, current_run())
+    run = current_run()
+    with new_attempt(name, job, run.id) if again else nullcontext():
+        if name == "generate" and job.config.compute.fan_out > 1 and runtime.deployment.id and has_work(name, job):
+            outcome = spread(job, run)
+        else:
+            outcome = launch(name, job, run)
     if outcome.summary:
         relay(logging.INFO, outcome.summary)
     return outcome
@@ -101,15 +105,18 @@ def _described(outcome: Outcome) -> str:
 
 
 def _stage_flow(name: str, description: str) -> Flow[..., Any]:
-    def stage(config: str, workdir: str, overrides: Sequence[str] = (), with_inputs: bool = False) -> State[Any]:
+    def stage(
+        config: str, workdir: str, overrides: Sequence[str] = (), with_inputs: bool = False, again: bool = False
+    ) -> State[Any]:
         """
         Args:
             config: A preset's name, or a YAML file.
             workdir: A folder, or a URL such as s3://bucket/run.
             overrides: Changes to the config, each as key=value.
             with_inputs: First run the missing stages that this one needs.
+            again: Make a finished stage anew, in a new folder.
         """
-        return concluded(lambda: _run(name, config, workdir, overrides, with_inputs), _described)
+        return concluded(lambda: _run(name, config, workdir, overrides, with_inputs, again), _described)
 
     stage.__name__ = stage.__qualname__ = name
     return flow(name=name, description=description, flow_run_name=f"{name} {{config}}", persist_result=False)(stage)

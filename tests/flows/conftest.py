@@ -4,7 +4,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -15,6 +15,7 @@ from prefect.client.base import PrefectHttpxSyncClient
 from xyzflow.storage.artifacts import Workdir
 
 PATIENCE = 600
+ENDED = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
 
 
 def until(condition, patience=PATIENCE):
@@ -129,6 +130,10 @@ class Services:
         with PrefectHttpxSyncClient(timeout=60, trust_env=False) as client:
             return client.request(method, f"{self.api}/{path}", json=body)
 
+    def answers(self):
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{self.api}/health", trust_env=False).is_success
+
     def get(self, path):
         return self.request("GET", path).json()
 
@@ -143,8 +148,13 @@ class Services:
         return self.get(f"flow_runs/{run}")["state"]
 
     def ending(self, run):
-        until(lambda: self.state(run)["type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED"))
+        until(lambda: self.state(run)["type"] in ENDED)
         return self.state(run)
+
+    def until(self, run, condition):
+        """Fails at once if the run ends first."""
+        until(lambda: condition() or self.state(run)["type"] in ENDED)
+        assert self.state(run)["type"] not in ENDED, self.state(run)
 
     def runs(self, flow):
         return self.post("flow_runs/filter", flows={"name": {"any_": [flow]}}, sort="EXPECTED_START_TIME_ASC")

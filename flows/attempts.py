@@ -1,0 +1,35 @@
+"""A flow run's `again`. It begins one new attempt, which its ranks, workers and retries then find as the latest."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..pipeline.job import Job
+from ..pipeline.runner import standings
+from ..storage.artifacts import WORK, Artifact
+from ..storage.leases import Lease
+from ..storage.manifest import MANIFEST
+
+BEGUN_BY = "flow_run"  # in a manifest's info
+
+
+@contextmanager
+def new_attempt(name: str, job: Job, flow_run: str) -> Iterator[None]:
+    latest, attempt = _artifact(name, job, False), _artifact(name, job, True)
+    manifest = latest.manifest() if latest else None
+    if attempt is None or (manifest and manifest.info.get(BEGUN_BY) == flow_run):
+        yield
+        return
+    attempt.update(None, **{BEGUN_BY: flow_run})
+    try:
+        yield
+    finally:
+        # If it was refused before it began, say for lack of disk, it must not hide the finished work.
+        made = attempt.manifest()
+        if made and not (made.total or made.complete or Lease(attempt.folder, WORK).anyone_else()):
+            attempt.folder.remove_file(MANIFEST)
+
+
+def _artifact(name: str, job: Job, again: bool) -> Artifact | None:
+    """None for a stage that is skipped."""
+    standing = standings(job, name, again).get(name)
+    return standing.artifact if standing else None
