@@ -9,8 +9,8 @@ from __future__ import annotations
 import io
 import tarfile
 
+import google_crc32c
 import numpy as np
-from numcodecs.checksum32 import CRC32C
 
 from .rows import Format
 
@@ -47,14 +47,14 @@ class TarFormat(Format):
             key = self._key(shard, row)
             body = _member(f"{key}.{self._name}.npy", self._npy_header + array.tobytes())
             body += _member(f"{key}.cls", b"%d" % label)
-            parts += [body, _member(f"{key}.crc32c", b"%08x" % CRC32C.checksum(body))]
+            parts += [body, _member(f"{key}.crc32c", b"%08x" % google_crc32c.value(body))]
         return {self._file(shard): b"".join([*parts, bytes(2 * _BLOCK)])}
 
     def locate(self, shard: int, row: int) -> tuple[tuple[str, int, int], ...]:
         return ((self._file(shard), row * self._stride, self._stride),)
 
     def intact(self, shard: int, row: int, piece: bytes) -> bool:
-        checksum = b"%08x" % CRC32C.checksum(piece[:-_SMALL])
+        checksum = b"%08x" % google_crc32c.value(piece[:-_SMALL])
         return piece.startswith(checksum, -_BLOCK) and piece.startswith(self._key(shard, row).encode())
 
     def decode(self, row: int, *pieces: bytes) -> tuple[memoryview, int]:

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import google_crc32c
 import numpy as np
-from numcodecs.checksum32 import CRC32C
 
 from .rows import Format
 
@@ -20,7 +20,7 @@ _LABEL = np.dtype("<i4")
 
 def _sealed(array: np.ndarray) -> bytes:
     data = array.tobytes()
-    return data + CRC32C.checksum(data).to_bytes(_CRC, "little")
+    return data + google_crc32c.value(data).to_bytes(_CRC, "little")
 
 
 class ZarrFormat(Format):
@@ -80,7 +80,7 @@ class ZarrFormat(Format):
         )
 
     def intact(self, shard: int, row: int, piece: bytes) -> bool:
-        return CRC32C.checksum(piece) == 0x48674BC7  # the CRC of any message followed by its own CRC
+        return google_crc32c.value(piece) == 0x48674BC7  # the CRC of any message followed by its own CRC
 
     def decode(self, row: int, *pieces: bytes) -> tuple[memoryview, int]:
         labels, states = pieces

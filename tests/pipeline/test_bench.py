@@ -120,7 +120,7 @@ def test_the_figures_reach_mlflow(tmp_path, monkeypatch):
 
 BARE = """
 import runpy, sys
-for name in "diffusers zarr numcodecs pydantic mlflow prefect typer rich PIL ruamel fsspec".split():
+for name in "diffusers zarr google_crc32c pydantic mlflow prefect typer rich PIL ruamel fsspec".split():
     sys.modules[name] = None
 from xyzflow.models.transformer import SIZES, Size
 from xyzflow.pipeline.bench import run
