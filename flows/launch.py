@@ -29,9 +29,9 @@ log = logging.getLogger(__name__)
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def has_work(name: str, job: Job, again: bool = False) -> bool:
+def has_work(name: str, job: Job) -> bool:
     """Whether the stage is unfinished and has all its inputs. If not, `run_stage` answers at once."""
-    own = standings(job, name, again).get(name)
+    own = standings(job, name).get(name)
     return own is not None and own.artifact is not None and not own.finished
 
 
@@ -47,17 +47,14 @@ def uses_gpus(job: Job) -> bool:
     return gpu
 
 
-def launch(
-    name: str, job: Job, flow_run: FlowRun | None = None, shards: range | None = None, again: bool = False
-) -> Outcome:
+def launch(name: str, job: Job, flow_run: FlowRun | None = None, shards: range | None = None) -> Outcome:
     count, grace = job.config.compute.processes, job.config.compute.grace_period
     allow(grace)
-    if count == 1 or not has_work(name, job, again):
-        return run_stage(name, job, again=again, flow_run=flow_run, shards=shards)
+    if count == 1 or not has_work(name, job):
+        return run_stage(name, job, flow_run=flow_run, shards=shards)
     request = {
         "stage": name,
         "job": [job.source, str(job.workdir), job.overrides],
-        "again": again,
         "flow_run": flow_run,
         "shards": None if shards is None else [shards.start, shards.stop],
         "gpu": uses_gpus(job),

@@ -75,7 +75,7 @@ def main(folder: Path, pipe: int) -> int:
         watchdog(job.config.compute.timeout)
         shards = range(*request["shards"]) if request["shards"] else None
         flow_run = FlowRun(*request["flow_run"]) if request["flow_run"] else None
-        outcome = run_stage(request["stage"], job, again=request["again"], flow_run=flow_run, shards=shards)
+        outcome = run_stage(request["stage"], job, flow_run=flow_run, shards=shards)
     except USER_ERRORS as error:
         reporter.report(error=str(error), time=time.time())
         return 1

@@ -66,14 +66,6 @@ def test_two_processes_on_loopback_train_the_weights_of_one(workdir, tmp_path):
     assert (outcome.action, launch("teacher", two(workdir)).action) == ("ran", "reused")
 
 
-@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_again_makes_a_finished_stage_anew(tmp_path, processes):
-    job = Job.open("smoke", str(tmp_path), [*ON_CPU, f"compute.processes={processes}"])
-    first, second = run_stage("prepare", job), launch("prepare", job, again=True)
-    assert second.action == "ran" and second.path != first.path
-    assert launch("prepare", job).path == second.path
-
-
 @pytest.mark.slow
 def test_the_cause_is_that_of_the_process_that_failed_first(workdir):
     job = two(workdir, "seed=1")
