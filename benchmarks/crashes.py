@@ -21,9 +21,9 @@ from typing import Any
 
 from xyzflow.pipeline.config.evaluate import MODELS
 from xyzflow.pipeline.job import Job
-from xyzflow.pipeline.metrics.drawing import PIECE
-from xyzflow.pipeline.progress import Progress
-from xyzflow.pipeline.report import RESULTS
+from xyzflow.pipeline.metrics.sampling import PIECE
+from xyzflow.pipeline.reporting.progress import Progress
+from xyzflow.pipeline.reporting.results import RESULTS
 from xyzflow.pipeline.runner import STAGES, run_stage, standings
 from xyzflow.storage.verify import verify
 
@@ -32,7 +32,9 @@ SETTINGS += ("adversarial.steps=20", "evaluate.samples=512", "evaluate.batch_siz
 
 # Every attempt is a new process. Forking it from one that has done the imports spends the time on the work.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["xyzflow.pipeline.runner", "xyzflow.pipeline.plots", "xyzflow.pipeline.tracking.run"])
+processes.set_forkserver_preload(
+    ["xyzflow.pipeline.runner", "xyzflow.pipeline.reporting.plots", "xyzflow.pipeline.tracking.mlflow_run"]
+)
 
 
 @dataclass

@@ -5,6 +5,6 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU. Install a CUDA build.")'
-python -m pytest -m gpu tests/models/test_gpu.py
+python -m pytest -m gpu tests/models/fast/test_gpu.py
 XYZFLOW_TUNED_CUDA=0 python -m xyzflow.pipeline.bench --device cuda --workdir runs/bench-plain "$@"
 XYZFLOW_TUNED_CUDA=1 python -m xyzflow.pipeline.bench --device cuda --workdir runs/bench-tuned "$@"

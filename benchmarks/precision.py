@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 import xyzflow
-from xyzflow.models.hardware import best_device
-from xyzflow.models.precision import EIGHT_BITS
-from xyzflow.pipeline.metrics.score import score
+from xyzflow.models.fast.hardware import best_device
+from xyzflow.models.networks.precision import EIGHT_BITS
+from xyzflow.pipeline.commands.score import score
 
 
 def main() -> None:

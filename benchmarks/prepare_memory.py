@@ -13,7 +13,7 @@ from xyzflow.pipeline.job import Job
 from xyzflow.pipeline.ranks import Ranks
 from xyzflow.pipeline.sources import Source
 from xyzflow.pipeline.stage import Work
-from xyzflow.pipeline.stages.prepare import Prepare
+from xyzflow.pipeline.stages.prepare import PrepareStage
 from xyzflow.pipeline.tracking import Tracker
 from xyzflow.storage.images import ImageStore
 
@@ -41,7 +41,7 @@ def main(root: Path, files: int, limit: int) -> None:
     os.environ["XDG_CACHE_HOME"] = str(root / "cache")
     make_folder(root / "images", files)
     job = Job.open("digits", str(root / "work"), [f"data.source={root}/images", f"data.limit={limit}"])
-    stage, ranks = Prepare(job), Ranks(job.config.compute)
+    stage, ranks = PrepareStage(job), Ranks(job.config.compute)
     since = report("imported", time.process_time())
     stage.check()
     since = report(f"listed {files:,} files", since)

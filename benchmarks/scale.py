@@ -22,10 +22,10 @@ from typing import Any
 import numpy as np
 
 from xyzflow.pipeline.job import Job
-from xyzflow.pipeline.progress import Progress
+from xyzflow.pipeline.reporting.progress import Progress
 from xyzflow.pipeline.runner import run_stage, standings
 from xyzflow.pipeline.tracking import connect
-from xyzflow.pipeline.training.regression import held_out_count
+from xyzflow.pipeline.training.objectives.regression import held_out_count
 from xyzflow.storage.artifacts import CHECKPOINTS
 from xyzflow.storage.checkpoints import Checkpoints
 from xyzflow.storage.order import batch_indices

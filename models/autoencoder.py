@@ -10,11 +10,11 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from .component import CONFIG, WEIGHTS, Component, settings
 from .errors import ModelError
-from .hardware import can_fuse
-from .repository import Repository, Source, open_repository
-from .weights import read_weights
+from .fast.hardware import can_fuse
+from .files.component import CONFIG, WEIGHTS, Component, settings
+from .files.repository import Repository, Source, open_repository
+from .files.weights import read_weights
 
 _LEVELS = {
     "AutoencoderKL": "block_out_channels",
@@ -100,7 +100,7 @@ class Autoencoder:
 
     def _decode(self, latents: Tensor) -> Tensor:
         if can_fuse(latents.device) and not latents.requires_grad:
-            from .cuda import decoder
+            from .fast.cuda import decoder
 
             if decoder.fits(self.module):
                 with torch.cuda.device(latents.device):
@@ -154,3 +154,11 @@ def _component(source: Source) -> Component:
 def _geometry(kind: str, config: Mapping[str, Any]) -> tuple[int, int]:
     """Latent channels, and pixels to a latent position."""
     return config.get("vq_embed_dim") or config["latent_channels"], 2 ** (len(config[_LEVELS[kind]]) - 1)
+
+
+def from_uint8(images: Tensor) -> Tensor:
+    return images.float() / 127.5 - 1
+
+
+def to_uint8(pixels: Tensor) -> Tensor:
+    return ((pixels.float() + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)

@@ -11,13 +11,13 @@ from diffusers import ConfigMixin, DiffusionPipeline, ImagePipelineOutput, Model
 from torch import Tensor
 
 from .autoencoder import Autoencoder
-from .component import settings
 from .errors import ModelError
+from .files.component import settings
+from .files.model_folder import OPTIONAL_KEYS, from_record, optional_keys, to_record
 from .labels import Labels, label_indices
 from .model import Guidance, Model, Steps
-from .model_folder import OPTIONAL_KEYS, from_record, optional_keys, to_record
+from .networks.transformer import Transformer
 from .noise import MAX_SEED, starting_noise
-from .transformer import Transformer
 
 STUB = "xyzflow_pipeline"
 """diffusers finds classes other than its own only in a file of the model's. This one imports ours."""

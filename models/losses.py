@@ -5,10 +5,10 @@ from torch import Tensor
 from torch.nn.functional import mse_loss, relu
 
 from .context import Context
-from .masked import masked_pass, patch_causal_pass
+from .networks.mask import masked_pass, patch_causal_pass
+from .networks.transformer import Transformer
 from .sampling import Trajectory, gather, result
 from .schedule import Schedule
-from .transformer import Transformer
 
 
 def flow_matching_loss(network: Transformer, data: Tensor, noise: Tensor, labels: Tensor, times: Tensor) -> Tensor:

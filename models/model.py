@@ -11,20 +11,19 @@ import torch
 from torch import Tensor
 
 from .arguments import numbers, whole_number
-from .autoencoder import Autoencoder
+from .autoencoder import Autoencoder, to_uint8
 from .context import Context
 from .errors import ModelError
+from .files.model_folder import Description, read_model, write_model
 from .grid import Grid
 from .labels import Labels, label_indices
-from .model_folder import Description, read_model, write_model
+from .networks.plan import plan
+from .networks.precision import place
+from .networks.sampler import draw, release
+from .networks.transformer import Transformer
 from .noise import starting_noise
-from .pixels import to_uint8
-from .plan import plan
-from .precision import place
-from .sampler import draw, release
 from .sampling import Trajectory, result
 from .schedule import Schedule
-from .transformer import Transformer
 
 Guidance = float | Sequence[float]
 Steps = int | str | Sequence[int] | Schedule

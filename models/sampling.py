@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from .cache import Slots, Visit
 from .context import Block
-from .plan import Plan
-from .transformer import Transformer
+from .networks.cache import Slots, Visit
+from .networks.plan import Plan
+from .networks.transformer import Transformer
 
 Trajectory = list[list[Tensor]]
 """For each patch its states, from noise to data, each (batch, token, channel) in float32."""

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from ..models.autoencoder import describe_autoencoder
 from ..models.context import Context
 from ..models.errors import ModelError
+from ..models.files.model_folder import StoredModel
 from ..models.grid import Grid
-from ..models.model_folder import StoredModel
+from ..models.networks.transformer import Size
 from ..models.schedule import progressive
-from ..models.teachers.sources import TeacherFacts, describe_teacher
-from ..models.transformer import Size
-from .config import Config
+from ..models.teachers.opening import TeacherFacts, describe_teacher
+from .config.schema import Config
 from .errors import PipelineError
 
 MAX_SEQUENCE = 32_768

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from ..storage.artifacts import Workdir
-from .config import Config, load_config
+from .config.parsing import load_config
+from .config.schema import Config
 
 
 @dataclass(frozen=True)

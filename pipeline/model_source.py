@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..models.errors import ModelError
+from ..models.files.model_folder import DESCRIPTION, EXPORTED
+from ..models.files.repository import Source, is_url
 from ..models.model import Model
-from ..models.model_folder import DESCRIPTION, EXPORTED
-from ..models.repository import Source, is_url
 from ..storage.artifacts import Workdir
 from ..storage.folder import Folder
 from ..storage.manifest import Manifest

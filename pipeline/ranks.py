@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from ..models.allocator import keep_freed_memory
-from ..models.hardware import best_device, best_dtype, unusable_gpu
+from ..models.fast.hardware import best_device, best_dtype, keep_freed_memory, unusable_gpu
 from .config.compute import Compute
 from .errors import PipelineError
 from .watchdog import watchdog

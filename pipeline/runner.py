@@ -18,18 +18,19 @@ from .job import Job
 from .lookup import ATTEMPT, find
 from .ranks import Ranks
 from .stage import Inputs, Stage, Work
-from .stages.adversarial import Adversarial
-from .stages.distill import Distill
-from .stages.evaluate import Evaluate
-from .stages.generate import Generate
-from .stages.prepare import Prepare
-from .stages.teacher import Teacher
+from .stages.adversarial import AdversarialStage
+from .stages.distill import DistillStage
+from .stages.evaluate import EvaluateStage
+from .stages.generate import GenerateStage
+from .stages.prepare import PrepareStage
+from .stages.teacher import TeacherStage
 from .tracking import FlowRun, Tracker, deliver, track
 
 log = logging.getLogger(__name__)
 
 STAGES: dict[str, type[Stage]] = {
-    stage.name: stage for stage in (Prepare, Teacher, Generate, Distill, Adversarial, Evaluate)
+    stage.name: stage
+    for stage in (PrepareStage, TeacherStage, GenerateStage, DistillStage, AdversarialStage, EvaluateStage)
 }
 SMALLER = {
     "prepare": "Free the GPU",

@@ -22,8 +22,8 @@ def plan(
     probe: Annotated[bool, Option(help="Time a few steps of each stage on this machine.")] = True,
 ) -> None:
     """Say what is reused and what runs: disk, memory, time. Exit 1 if the disk is too small."""
+    from ..pipeline.commands.plan import describe_plan
     from ..pipeline.job import Job
-    from ..pipeline.planning import describe_plan
 
     text, fits = describe_plan(Job.open(config, workdir, overrides or ()), probe)
     print(text)
@@ -89,7 +89,7 @@ def clean(
     """List the artifacts that these configs no longer use."""
     from rich.filesize import decimal
 
-    from ..pipeline.cleaning import review
+    from ..pipeline.commands.clean import review
     from ..pipeline.job import Job
     from ..pipeline.sweep.cells import Sweep
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from ..autoencoder import Autoencoder
 from ..errors import ModelError
+from ..files.weights import tensors_fingerprint
 from ..schedule import uniform_times
-from ..weights import tensors_fingerprint
 
 
 class Teacher(ABC):

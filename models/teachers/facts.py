@@ -2,7 +2,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..grid import Grid
-from ..transformer import Size
+from ..networks.transformer import Size
 from .ddim import DDIM
 
 

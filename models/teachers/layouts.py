@@ -5,9 +5,9 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from ..component import Component
 from ..errors import ModelError
-from ..repository import LocalRepository, Repository
+from ..files.component import Component
+from ..files.repository import LocalRepository, Repository
 
 INDEX = "model_index.json"
 

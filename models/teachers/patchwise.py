@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from ..masked import patch_causal_pass
 from ..model import Model
+from ..networks.mask import patch_causal_pass
 from .base import Teacher
 
 

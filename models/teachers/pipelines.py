@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from ..autoencoder import Autoencoder, facts_of, find_autoencoder
-from ..component import CONFIG, WEIGHTS, Component, settings
 from ..errors import ModelError
+from ..files.component import CONFIG, WEIGHTS, Component, settings
+from ..files.weights import fingerprint
 from ..labels import numbered
-from ..weights import fingerprint
 from .ddim import DDIM
 from .facts import TeacherFacts, decoded_shape
 from .layouts import INDEX, find_pipeline, scheduler_file

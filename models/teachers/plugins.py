@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from ..autoencoder import describe_autoencoder
 from ..errors import ModelError
-from ..weights import fingerprint, stamp
+from ..files.user_code import current_imports, own_modules
+from ..files.weights import fingerprint, stamp
 from .base import Teacher
 from .facts import TeacherFacts, decoded_shape
-from .imports import current_imports, own_modules
 from .options import content, named_file, named_files
 
 _NAME = re.compile(r"(?P<home>.+\.py|[\w.]+):(?P<function>\w+)")

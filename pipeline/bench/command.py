@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from ..errors import PipelineError
-from .run import benchmark, workloads
+from .measures import benchmark, workloads
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from torch.utils.flop_counter import FlopCounterMode
 
 from ...models.context import Block, Context
-from ...models.discriminator import PROJECTION
+from ...models.critics.discriminator import PROJECTION
 from ...models.grid import Grid
+from ...models.networks.transformer import Size
 from ...models.schedule import Schedule
-from ...models.transformer import Size
 from .workload import Workload
 
 

@@ -13,23 +13,23 @@ import torch
 from torch import Tensor
 
 from ...models.labels import numbered
+from ...models.networks.transformer import SIZES
 from ...models.schedule import teacher_states, uniform_times
 from ...models.teachers.base import Teacher
 from ...models.teachers.patchwise import PatchwiseTeacher
-from ...models.transformer import SIZES
 from ...storage.artifacts import Workdir
 from ...storage.images import ImageLayout, ImageStore
 from ...storage.trajectories import Layout, TrajectoryStore
-from ..config import Config
+from ..config.schema import Config
 from ..job import Job
 from ..ranks import Ranks
 from ..stage import Work
-from ..stages.generate import Generate
+from ..stages.generate import GenerateStage
 from ..tracking import Tracker
-from ..training.adversarial import FineTuning
-from ..training.objective import Objective
+from ..training.objectives.base import Objective
+from ..training.objectives.fine_tuning import FineTuning
+from ..training.objectives.regression import Regression
 from ..training.real import RealData
-from ..training.regression import Regression
 from ..training.trainer import Trainer
 from . import flops
 from .meters import LONG_CALL, Reading, peak_memory
@@ -77,7 +77,7 @@ def _held(work: Workload, samples: int) -> dict[str, int]:
     return {"micro_batch": samples // (1 + (work.size.width > SIZES["B"].width))} if work.device.type == "cuda" else {}
 
 
-class _ClockedGenerate(Generate):
+class _ClockedGenerate(GenerateStage):
     """Notes when each draw begins, and when the store is finished."""
 
     def __init__(self, job: Job) -> None:

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...models import kl16
 from ...models.autoencoder import Autoencoder
 from ...models.context import Context
+from ...models.files import kl16
 from ...models.grid import Grid
 from ...models.labels import numbered
 from ...models.model import Model
+from ...models.networks.transformer import Size, Transformer
 from ...models.schedule import Schedule, uniform_times
-from ...models.transformer import Size, Transformer
 
 
 @dataclass(frozen=True)

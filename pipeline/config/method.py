@@ -53,7 +53,7 @@ class Training(Section):
         return set()
 
 
-class Teacher(Training):
+class TeacherSettings(Training):
     source: str | None = Field(None, description="A MODEL, a diffusers pipeline or `module:function`; none trains one")
     options: dict[str, bool | int | float | str] = Field({}, description="Keyword arguments for `source`")
     size: NetworkSize = Field(Dimensions(width=768, depth=16, heads=12), description="B, L, H or width, depth, heads")

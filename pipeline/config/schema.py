@@ -6,14 +6,14 @@ from ...models.noise import MAX_SEED
 from .compute import Compute
 from .data import Data
 from .evaluate import Evaluate
-from .method import Adversarial, Distill, Generate, Student, Teacher
+from .method import Adversarial, Distill, Generate, Student, TeacherSettings
 from .section import Section, Whole
 
 
 class Config(Section):
     seed: Whole = Field(0, ge=0, le=MAX_SEED, description="Seeds every stage")
     data: Data = Data()
-    teacher: Teacher = Teacher()
+    teacher: TeacherSettings = TeacherSettings()
     student: Student = Student()
     generate: Generate = Generate()
     distill: Distill = Distill()

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from ...models.networks.transformer import SIZES, Size
 from ...models.schedule import MAX_STEPS
-from ...models.transformer import SIZES, Size
 
 
 class Section(BaseModel):

@@ -9,9 +9,9 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, cross_entropy
 
-from ...models.pixels import from_uint8
+from ...models.autoencoder import from_uint8
 from ...storage.order import batch_indices
-from ..progress import progress
+from ..reporting.progress import progress
 from .extractor import Extractor, Head
 from .image_sets import ImageSet
 

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from ..config.evaluate import FLOOR
-from ..report import Results, Row
+from ..reporting.results import Results, Row
 from . import adm
 from .cache import Cache
 from .copies import can_search, distance_to_training
 from .extractor import Extractor, Features
 from .image_sets import ImageSet
+from .quality import MIN_IMAGES, Target, scores, shuffled
 from .reference import Reference, require_enough
-from .scores import MIN_IMAGES, Target, scores, shuffled
 
 TRAINING_REFERENCE = 50_000
 """The most training images that serve as a reference."""

@@ -11,12 +11,12 @@ from ...models.model import Model
 from ...models.sampling import result
 from ...models.schedule import Schedule
 from ...models.teachers.patchwise import PatchwiseTeacher
-from ..config import Config
 from ..config.evaluate import ModelName
+from ..config.schema import Config
 from ..geometry import teacher_guidance, uneven_steps
 from ..ranks import Ranks
 from ..stage import Inputs, content
-from ..teachers import load_model, load_teacher
+from ..stage_models import load_model, load_teacher
 
 SOURCES: dict[ModelName, str] = {
     "teacher": "teacher",

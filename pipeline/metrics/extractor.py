@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ..errors import PipelineError
-from ..progress import progress
+from ..reporting.progress import progress
 from .image_sets import ImageSet
 
 BLOCK_LOGITS = 2**21

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...models.weights import stamp
+from ...models.files.weights import stamp
 from ...storage.artifacts import Artifact
 from ...storage.images import ImageStore
 from ..config.data import Data

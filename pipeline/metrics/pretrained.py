@@ -12,9 +12,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ...models.pretrained import load_pretrained, normalised, pretrained_weights
-from ...models.repository import LocalRepository, open_repository
-from ...models.torch_files import read_state
+from ...models.files.pretrained import load_pretrained, normalised, pretrained_weights
+from ...models.files.repository import LocalRepository, open_repository
+from ...models.files.weights import read_state
 from ..errors import PipelineError
 from .extractor import Extractor, Head
 from .image_sets import file_digest

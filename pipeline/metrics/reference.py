@@ -11,7 +11,7 @@ from . import adm
 from .extractor import Extractor
 from .image_sets import ImageSet, Shape, file_digest, open_images
 from .pretrained import EVAL_MODE, Inception
-from .scores import MIN_IMAGES
+from .quality import MIN_IMAGES
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ..progress import progress
+from ..reporting.progress import progress
 
 log = logging.getLogger(__name__)
 

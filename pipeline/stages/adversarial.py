@@ -2,22 +2,22 @@
 
 from typing import Any
 
-from ...models.observers import resnet_fingerprint
+from ...models.critics.feature_networks import resnet_fingerprint
 from ...storage.artifacts import Artifact
 from ...storage.trajectories import TrajectoryStore
 from ..errors import PipelineError
 from ..geometry import space, student_design, training_bytes, why_not_fine_tuned
 from ..sources import open_source
 from ..stage import Inputs, Stage, Work, content, dotted
-from ..teachers import class_names, describe_anew, load_model, load_teacher
-from ..training.adversarial import FineTuning
-from ..training.perceptual import MOST_CLASSES, Perceptual
+from ..stage_models import class_names, describe_anew, load_model, load_teacher
+from ..training.losses.perceptual import MOST_CLASSES, Perceptual
+from ..training.objectives.fine_tuning import FineTuning
+from ..training.objectives.regression import held_out_count
 from ..training.real import RealData
-from ..training.regression import held_out_count
 from ..training.trainer import Trainer
 
 
-class Adversarial(Stage):
+class AdversarialStage(Stage):
     name, unit = "adversarial", "steps"
 
     def skipped(self) -> str | None:

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from ...models.files.model_folder import StoredModel
 from ...models.model import Model
-from ...models.model_folder import StoredModel
+from ...models.networks.transformer import Transformer
 from ...models.schedule import Schedule
 from ...models.teachers.patchwise import PatchwiseTeacher
-from ...models.transformer import Transformer
 from ...storage.artifacts import Artifact
 from ...storage.documents import content_hash
 from ...storage.trajectories import TrajectoryStore
@@ -19,15 +19,15 @@ from ..geometry import student_design, training_bytes, uneven_steps
 from ..lookup import ATTEMPT
 from ..metrics.image_sets import file_digest
 from ..stage import Inputs, Stage, Work, dotted
-from ..teachers import class_names, describe_anew, load_teacher
-from ..training.regression import Regression, held_out_count
+from ..stage_models import class_names, describe_anew, load_teacher
+from ..training.objectives.regression import Regression, held_out_count
 from ..training.seeding import seeded
 from ..training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
-class Distill(Stage):
+class DistillStage(Stage):
     name, unit = "distill", "steps"
 
     def needs(self) -> tuple[str, ...]:

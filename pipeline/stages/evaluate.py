@@ -22,11 +22,11 @@ from ..metrics.choice import Examples, examples_in, pretrained_extractor
 from ..metrics.classifier import RECIPE, Classifier, classifier_bytes
 from ..metrics.comparison import TRAINING_REFERENCE, Comparison
 from ..metrics.contenders import SOURCES, identity, load_sampler
-from ..metrics.drawing import Drawing, drawn
 from ..metrics.image_sets import ImageSet, open_images, source_images, training_images
 from ..metrics.pretrained import Dinov2, Inception
 from ..metrics.reference import Reference, require_enough
-from ..report import COLUMNS, RESULTS, Results
+from ..metrics.sampling import Drawing, drawn
+from ..reporting.results import COLUMNS, RESULTS, Results
 from ..sources import open_source
 from ..stage import Inputs, Stage, Work, content, dotted
 
@@ -35,7 +35,7 @@ REFERENCE_NOISE = 2**32
 PICTURE_BYTES = 2**20  # of a row's grid and its part of the figures, about
 
 
-class Evaluate(Stage):
+class EvaluateStage(Stage):
     name = "evaluate"
     unit = "images"
 
@@ -193,7 +193,7 @@ class Evaluate(Stage):
     def _publish(self, comparison: Comparison, results: Results, sets: list[ImageSet], work: Work) -> None:
         from PIL import Image
 
-        from ..plots import PLOT, SAMPLES, grid_path, save_pictures
+        from ..reporting.plots import PLOT, SAMPLES, grid_path, save_pictures
 
         with _draft(work.artifact) as folder:
             with explained("write", folder):

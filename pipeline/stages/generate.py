@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...models.autoencoder import to_uint8
 from ...models.noise import balanced_labels, starting_noise
-from ...models.pixels import to_uint8
 from ...models.schedule import teacher_states
 from ...models.teachers.base import Teacher
 from ...storage.artifacts import Artifact
@@ -20,10 +20,10 @@ from ...storage.leases import backing_off
 from ...storage.trajectories import Layout, TrajectoryStore
 from ..errors import PipelineError
 from ..geometry import space, student_design, teacher_guidance, uneven_steps
-from ..pictures import optional_picture, picture_grid
-from ..progress import Progress, progress
+from ..reporting.pictures import optional_picture, picture_grid
+from ..reporting.progress import Progress, progress
 from ..stage import Inputs, Stage, Work, content
-from ..teachers import load_teacher
+from ..stage_models import load_teacher
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ MAX_SHARDS = 100_000
 SECONDS_BETWEEN_COUNTS = 10.0
 
 
-class Generate(Stage):
+class GenerateStage(Stage):
     name, unit, shared = "generate", "trajectories", True
 
     def needs(self) -> tuple[str, ...]:

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from rich.filesize import decimal
 
-from ...models.autoencoder import Autoencoder, describe_autoencoder
-from ...models.pixels import from_uint8
+from ...models.autoencoder import Autoencoder, describe_autoencoder, from_uint8
 from ...storage.artifacts import Artifact
 from ...storage.documents import content_hash
 from ...storage.folder import Folder
@@ -19,19 +18,19 @@ from ...storage.manifest import Manifest
 from ...storage.shards import STORE
 from .. import geometry
 from ..errors import PipelineError
-from ..pictures import optional_picture, picture_grid, showcase_labels
-from ..progress import Progress, progress
+from ..reporting.pictures import optional_picture, picture_grid, showcase_labels
+from ..reporting.progress import Progress, progress
 from ..sources import Source, open_source
 from ..sources.reading import Batch, read_batches
 from ..stage import Inputs, Stage, Work
-from ..teachers import class_names
+from ..stage_models import class_names
 
 IMAGES_BESIDE_LATENTS = 50_000
 MAX_SHARD_BYTES = 2**31
 _TAR_BYTES_A_ROW = 3200  # at most: three headers, the label, the checksum and padding
 
 
-class Prepare(Stage):
+class PrepareStage(Stage):
     name = "prepare"
     unit = "images"
 

@@ -7,9 +7,9 @@ from typing import Any
 from ...models.autoencoder import Autoencoder
 from ...models.context import Context
 from ...models.model import Model
+from ...models.networks.transformer import Transformer
 from ...models.schedule import Schedule
 from ...models.teachers.facts import TeacherFacts
-from ...models.transformer import Transformer
 from ...storage.artifacts import Artifact
 from ...storage.documents import content_hash
 from ...storage.errors import StorageError
@@ -18,8 +18,8 @@ from ...storage.manifest import Manifest
 from ..geometry import default_cell, outside_teacher, space, teacher_network, training_bytes
 from ..metrics.image_sets import file_digest
 from ..stage import Inputs, Stage, Work, content, dotted
-from ..teachers import class_names, describe_anew, load_teacher
-from ..training.flow_matching import FlowMatching
+from ..stage_models import class_names, describe_anew, load_teacher
+from ..training.objectives.flow_matching import FlowMatching
 from ..training.real import RealData
 from ..training.seeding import seeded
 from ..training.trainer import Trainer
@@ -28,7 +28,7 @@ DEFAULT_STEPS = 50
 MODULES = "teacher.modules"
 
 
-class Teacher(Stage):
+class TeacherStage(Stage):
     name, unit = "teacher", "steps"
 
     def needs(self) -> tuple[str, ...]:

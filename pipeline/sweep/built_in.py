@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...models.schedule import Schedule
-from ..config import Config, load_config
+from ..config.parsing import load_config
+from ..config.schema import Config
 from ..geometry import outside_teacher, student_design, teacher_network
-from .study import Row, Study
+from .definition import Row, Study
 
 TABLE_5 = {1: 2.85, 2: 2.46, 4: 2.11, 8: 2.02, 16: 2.55}  # by cell, in a latent of 16×16
 TABLE_6 = {

@@ -14,9 +14,9 @@ from ..geometry import student_design, teacher_network
 from ..job import Job
 from ..metrics.contenders import SOURCES
 from ..runner import check
-from ..stages.adversarial import Adversarial
+from ..stages.adversarial import AdversarialStage
 from .built_in import STUDIES
-from .study import MAX_CELLS, Row, Study, read_study
+from .definition import MAX_CELLS, Row, Study, read_study
 
 STAGE = "sweep"
 
@@ -63,7 +63,7 @@ class Sweep:
 def _study(job: Job, source: str) -> Study:
     if source in STUDIES:
         study = STUDIES[source](job.config)
-        tuned = not Adversarial(job).skipped()
+        tuned = not AdversarialStage(job).skipped()
         return replace(study, rows=[row for row in study.rows if tuned or row.model != "adversarial"])
     if not Path(source).expanduser().is_file():
         raise PipelineError(f"{source} is neither a study nor a file. The studies are {', '.join(STUDIES)}.")
@@ -79,8 +79,8 @@ def _seeds(text: str) -> list[int]:
 def _cell(base: Job, row: Row, probed: bool) -> Cell:
     try:
         job = _changed(base, row.settings)
-        model = row.model or ("regression" if Adversarial(job).skipped() else "adversarial")
-        if model == "adversarial" and (why := Adversarial(job).skipped()):
+        model = row.model or ("regression" if AdversarialStage(job).skipped() else "adversarial")
+        if model == "adversarial" and (why := AdversarialStage(job).skipped()):
             raise PipelineError(f"there is no adversarial student, since {why}. Name another model.")
         job = _changed(job, {"evaluate.models": [model]})
         check(job)

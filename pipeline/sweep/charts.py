@@ -5,7 +5,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..plots import label_quality_and_time
+from ..reporting.plots import label_quality_and_time
 from .summary import Summary, spread
 
 MARKERS = "osD^vP"

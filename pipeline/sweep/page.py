@@ -8,10 +8,10 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 
-from ..animation import denoising
-from ..pictures import showcase_labels
+from ..reporting.animation import denoising
+from ..reporting.pictures import showcase_labels
 from . import charts
-from .readings import cell_model
+from .cell_results import cell_model
 from .summary import Summary
 
 PAGE = "report.html"

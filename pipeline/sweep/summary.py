@@ -10,10 +10,10 @@ from itertools import chain
 from pathlib import Path
 
 from ..metrics.contenders import SOURCES
-from ..report import METRICS
+from ..reporting.results import METRICS
+from .cell_results import Reading
 from .cells import Cell, Sweep
-from .readings import Reading
-from .study import Row
+from .definition import Row
 
 COLUMNS = METRICS | {"held_out_loss": ("step error", "{:.1e}"), "rollout_error": ("image error", "{:.1e}")}
 BRIEF = ("frechet_distance", "recall", "class_accuracy", "rollout_error", "seconds_per_image")

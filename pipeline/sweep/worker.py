@@ -14,9 +14,9 @@ from ..job import Job
 from ..runner import lineage, standings
 from ..tracking import FlowRun, Tracker, track
 from ..tracking.redaction import redacted
+from .cell_results import Reading, read_cell
 from .cells import Cell, Sweep
 from .page import PAGE, save_report
-from .readings import Reading, read_cell
 from .summary import Summary
 
 log = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ def log_benchmark(results: Path, parameters: dict[str, str], metrics: dict[str, 
         with connected(Workdir(results.parent)) as uri:
             import mlflow
 
-            from .run import experiment_id
+            from .mlflow_run import experiment_id
 
             mlflow.set_tracking_uri(uri)
             experiment = experiment_id(mlflow.MlflowClient(uri), experiment_name())

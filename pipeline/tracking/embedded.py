@@ -134,7 +134,7 @@ def import_mlflow() -> None:
     """For the main thread: two threads that import pandas at once can each get half of it."""
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
-    from . import run  # noqa: F401
+    from . import mlflow_run  # noqa: F401
 
 
 def _uri(database: Path) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ...models.hardware import best_device
+from ...models.fast.hardware import best_device
 from ...models.model import Model
 
 

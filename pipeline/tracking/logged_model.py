@@ -14,7 +14,7 @@ from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
 from rich.filesize import decimal
 
-from ...models.model_folder import DESCRIPTION
+from ...models.files.model_folder import DESCRIPTION
 from ...storage.artifacts import Artifact, Manifest
 from ...storage.disk import explained
 from ...storage.errors import StorageError

@@ -22,7 +22,7 @@ from .redaction import redacted
 from .writer import Writer
 
 if TYPE_CHECKING:
-    from .run import Run
+    from .mlflow_run import Run
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Sender:
                 lease.release()
 
     def _send(self, outbox: Outbox, own: bool) -> None:
-        from .run import Run
+        from .mlflow_run import Run
 
         name, batches = str(outbox.artifact.folder), outbox.batches()
         if not batches:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...models.pixels import from_uint8
+from ...models.autoencoder import from_uint8
 from ...storage.artifacts import Artifact
 from ...storage.images import ImageStore
 

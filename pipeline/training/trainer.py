@@ -13,12 +13,12 @@ from ...storage.artifacts import CHECKPOINTS
 from ...storage.checkpoints import Checkpoints
 from ...storage.scratch import scratch
 from ..errors import PipelineError
-from ..pictures import optional_picture, picture_grid, showcase_labels
-from ..progress import progress
+from ..reporting.pictures import optional_picture, picture_grid, showcase_labels
+from ..reporting.progress import progress
 from ..stage import Work
 from ..stopping import stop_requests
-from .average import Average
-from .objective import Batch, Objective, Stateful
+from .ema import Average
+from .objectives.base import Batch, Objective, Stateful
 from .optimiser import Diverged
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ import xyzflow
 from xyzflow import cli
 from xyzflow.models.errors import ModelError
 from xyzflow.pipeline.errors import USER_ERRORS
-from xyzflow.pipeline.pictures import picture_grid
+from xyzflow.pipeline.reporting.pictures import picture_grid
 from xyzflow.storage.artifacts import Workdir
 
 MODELS = Path(__file__).parents[1] / "models"
@@ -39,7 +39,7 @@ def files_limited_to(size):
 
 
 def test_sample_says_how_a_teacher_is_guided_and_how_to_get_the_rows_guidance(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr("xyzflow.models.hardware.best_dtype", lambda device: None)
+    monkeypatch.setattr("xyzflow.models.fast.hardware.best_dtype", lambda device: None)
     (teacher,), out = Workdir(trained).artifacts("teacher"), tmp_path / "grid.png"
 
     def note(model, *more):

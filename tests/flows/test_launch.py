@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from xyzflow.flows import rank as rank_module
+from xyzflow.flows import process as rank_module
 from xyzflow.flows.children import spawn, stop
 from xyzflow.flows.fan_out import ranges
 from xyzflow.flows.launch import launch
@@ -38,7 +38,7 @@ def two(workdir, *overrides):
 
 
 def ranks():
-    return [child for child in psutil.Process().children() if "xyzflow.flows.rank" in child.cmdline()]
+    return [child for child in psutil.Process().children() if "xyzflow.flows.process" in child.cmdline()]
 
 
 def test_two_processes_on_loopback_train_the_weights_of_one(workdir, tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from xyzflow.models.transformer import Size, Transformer
+from xyzflow.models.networks.transformer import Size, Transformer
 
 
 @pytest.fixture(scope="session")

@@ -8,8 +8,8 @@ from xyzflow.models.autoencoder import Autoencoder
 from xyzflow.models.context import Context
 from xyzflow.models.grid import Grid
 from xyzflow.models.model import Model
+from xyzflow.models.networks.transformer import Size, Transformer
 from xyzflow.models.schedule import Schedule, uniform_times
-from xyzflow.models.transformer import Size, Transformer
 
 BLOCKS = {
     "down_block_types": ("DownEncoderBlock2D",) * 2,

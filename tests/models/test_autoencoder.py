@@ -9,10 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from xyzflow.models import autoencoder as autoencoders
-from xyzflow.models.autoencoder import Autoencoder, describe_autoencoder
-from xyzflow.models.component import WEIGHTS
+from xyzflow.models.autoencoder import Autoencoder, describe_autoencoder, from_uint8
 from xyzflow.models.errors import ModelError
-from xyzflow.models.pixels import from_uint8
+from xyzflow.models.files.component import WEIGHTS
 
 small = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("small_models.py"))))
 

@@ -2,13 +2,13 @@ import pytest
 import torch
 
 from xyzflow.models.context import Context
-from xyzflow.models.discriminator import Discriminator, GroupBatchNorm
+from xyzflow.models.critics.discriminator import Discriminator, GroupBatchNorm
+from xyzflow.models.critics.frechet import frechet_distance
+from xyzflow.models.critics.population import Population
 from xyzflow.models.grid import Grid
 from xyzflow.models.losses import adaptive_weight, discriminator_hinge_loss, flow_matching_loss, regression_loss
-from xyzflow.models.matching import Population
+from xyzflow.models.networks.transformer import Size, Transformer
 from xyzflow.models.schedule import Schedule
-from xyzflow.models.transformer import Size, Transformer
-from xyzflow.pipeline.metrics.frechet import frechet_distance
 
 GRID = Grid(1, 4, 2)
 LABELS = torch.tensor([0, 1])

@@ -5,12 +5,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from xyzflow.models.cache import KVCache, Tape
 from xyzflow.models.context import Context
 from xyzflow.models.grid import Grid
 from xyzflow.models.losses import regression_loss, retraced
-from xyzflow.models.masked import masked_pass
-from xyzflow.models.plan import plan
+from xyzflow.models.networks.cache import KVCache, Tape
+from xyzflow.models.networks.mask import masked_pass
+from xyzflow.models.networks.plan import plan
 from xyzflow.models.sampling import gather, result, rollout
 from xyzflow.models.schedule import Schedule, uniform_times
 

@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from xyzflow.cli import bench as cli
-from xyzflow.models.cache import KVCache
+from xyzflow.models.fast.matmul import has_int8
 from xyzflow.models.grid import Grid
-from xyzflow.models.plan import plan
-from xyzflow.models.products import has_int8
+from xyzflow.models.networks.cache import KVCache
+from xyzflow.models.networks.plan import plan
+from xyzflow.models.networks.transformer import SIZES, Size
 from xyzflow.models.sampling import rollout
-from xyzflow.models.transformer import SIZES, Size
 from xyzflow.pipeline.bench import command, flops, stages
+from xyzflow.pipeline.bench.measures import MEASURES, benchmark
 from xyzflow.pipeline.bench.meters import peak_memory, time_calls
-from xyzflow.pipeline.bench.run import MEASURES, benchmark
 from xyzflow.pipeline.bench.workload import Workload
 from xyzflow.pipeline.errors import PipelineError
 
@@ -26,7 +26,7 @@ TINY = replace(TINY, decoder_channels=(32, 32), peer_size=Size(16, 1, 2))
 
 @pytest.fixture(autouse=True)
 def no_large_product(monkeypatch):
-    monkeypatch.setattr("xyzflow.pipeline.bench.run.product_rate", lambda *_: 1e11)
+    monkeypatch.setattr("xyzflow.pipeline.bench.measures.product_rate", lambda *_: 1e11)
 
 
 def test_every_measure_runs_and_the_figures_agree():

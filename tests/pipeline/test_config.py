@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from xyzflow.pipeline.config import Config, load_config, presets
 from xyzflow.pipeline.config.method import Training
+from xyzflow.pipeline.config.parsing import load_config, presets
+from xyzflow.pipeline.config.schema import Config
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.geometry import student_design, teacher_guidance
 

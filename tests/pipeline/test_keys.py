@@ -13,14 +13,14 @@ from safetensors.torch import load_file
 from transformers import ResNetConfig, ResNetModel
 
 from xyzflow.models.model import Model
-from xyzflow.pipeline.config import Config, load_config
-from xyzflow.pipeline.config.loading import merged
+from xyzflow.pipeline.config.parsing import load_config, merged
+from xyzflow.pipeline.config.schema import Config
 from xyzflow.pipeline.job import Job
 from xyzflow.pipeline.metrics import adm
 from xyzflow.pipeline.ranks import Ranks
 from xyzflow.pipeline.runner import STAGES, standings
 from xyzflow.pipeline.stage import Work
-from xyzflow.pipeline.stages.evaluate import Evaluate
+from xyzflow.pipeline.stages.evaluate import EvaluateStage
 from xyzflow.pipeline.tracking import Tracker
 from xyzflow.pipeline.training.seeding import seeded
 from xyzflow.storage.artifacts import Workdir
@@ -163,7 +163,7 @@ def _no_pictures(monkeypatch):
             )
         work.artifact.finish()
 
-    monkeypatch.setattr(Evaluate, "_publish", publish)
+    monkeypatch.setattr(EvaluateStage, "_publish", publish)
 
 
 def run(stage, artifact, inputs):

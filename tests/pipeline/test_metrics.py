@@ -13,10 +13,11 @@ from torchmetrics.image.fid import FrechetInceptionDistance
 from torchmetrics.image.inception import InceptionScore
 from torchmetrics.image.kid import KernelInceptionDistance
 
-from xyzflow.pipeline.metrics import extractor, frechet, neighbours, scores
+from xyzflow.models.critics import frechet
+from xyzflow.models.critics.frechet import frechet_distance, moments
+from xyzflow.pipeline.metrics import extractor, neighbours, quality
 from xyzflow.pipeline.metrics.copies import distance_to_training
 from xyzflow.pipeline.metrics.extractor import Features, Head
-from xyzflow.pipeline.metrics.frechet import frechet_distance, moments
 from xyzflow.pipeline.metrics.image_sets import ImageSet
 from xyzflow.pipeline.metrics.neighbours import Manifold, precision_recall
 
@@ -82,8 +83,8 @@ def test_covering_half_of_the_modes_well_gives_high_precision_and_low_recall():
     def mixture(modes):
         return 20 * torch.eye(10)[torch.arange(2000) % modes] + torch.randn(2000, 10, generator=generator)
 
-    target = scores.Target.of(mixture(10), CPU)
-    half, every = (scores.scores(Features(mixture(modes), torch.zeros(2000)), target) for modes in (5, 10))
+    target = quality.Target.of(mixture(10), CPU)
+    half, every = (quality.scores(Features(mixture(modes), torch.zeros(2000)), target) for modes in (5, 10))
     assert min(every["precision"], every["recall"]) > 0.75
     assert half["precision"] == pytest.approx(every["precision"], abs=0.05)
     assert half["recall"] == pytest.approx(every["recall"] / 2, abs=0.05)
@@ -97,14 +98,14 @@ def test_inception_score_equals_scipys_and_torchmetrics_in_blocks_of_any_size(mo
     p = special.softmax(logits.double().numpy(), axis=1)
     theirs = InceptionScore(Unchanged(), splits=1)
     theirs.update(logits)
-    ours = scores.inception_score(points, head)
+    ours = quality.inception_score(points, head)
     assert ours == pytest.approx(np.exp(stats.entropy(p, p.mean(0), axis=1).mean()))
     assert ours == pytest.approx(theirs.compute()[0].item(), rel=1e-5)
 
 
 def test_inception_score_counts_the_classes_even_when_they_come_sorted():
     certain = 1000 * torch.eye(10).repeat_interleave(2000, 0)
-    assert scores.inception_score(certain, Head(torch.eye(10))) == pytest.approx(10, rel=0.01)
+    assert quality.inception_score(certain, Head(torch.eye(10))) == pytest.approx(10, rel=0.01)
 
 
 def test_kid_equals_the_unbiased_estimate_from_scikit_learns_kernel_and_torchmetrics():
@@ -115,24 +116,24 @@ def test_kid_equals_the_unbiased_estimate_from_scikit_learns_kernel_and_torchmet
     theirs = KernelInceptionDistance(Unchanged(), subsets=2, subset_size=120)
     theirs.update(a, real=True)
     theirs.update(b, real=False)
-    assert scores.kernel_distance(b, a, CPU) == pytest.approx(expected)
-    assert scores.kernel_distance(b, a, CPU) == pytest.approx(theirs.compute()[0].item())
+    assert quality.kernel_distance(b, a, CPU) == pytest.approx(expected)
+    assert quality.kernel_distance(b, a, CPU) == pytest.approx(theirs.compute()[0].item())
 
 
 def test_scores_neither_use_nor_move_the_global_random_state():
-    features, target = Features(cloud(0, 90), torch.zeros(90)), scores.Target.of(cloud(1, 400), CPU)
+    features, target = Features(cloud(0, 90), torch.zeros(90)), quality.Target.of(cloud(1, 400), CPU)
     torch.manual_seed(1)
-    first = scores.scores(features, target, Head(cloud(2, 5)), True)
+    first = quality.scores(features, target, Head(cloud(2, 5)), True)
     state = torch.manual_seed(2).get_state()
-    assert scores.scores(features, target, Head(cloud(2, 5)), True) == first
+    assert quality.scores(features, target, Head(cloud(2, 5)), True) == first
     assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_class_accuracy_is_the_share_of_samples_that_show_their_label():
     features = Features(torch.eye(4).repeat(2, 1), torch.tensor([0, 1, 2, 3, 0, 0, 0, 3]))
-    target, head = scores.Target(*moments(cloud(1, 50, width=4))), Head(torch.eye(4))
-    assert scores.scores(features, target, head, True)["class_accuracy"] == 6 / 8
-    assert scores.scores(features, target, head, False).keys() == {"frechet_distance", "inception_score"}
+    target, head = quality.Target(*moments(cloud(1, 50, width=4))), Head(torch.eye(4))
+    assert quality.scores(features, target, head, True)["class_accuracy"] == 6 / 8
+    assert quality.scores(features, target, head, False).keys() == {"frechet_distance", "inception_score"}
 
 
 @pytest.mark.slow

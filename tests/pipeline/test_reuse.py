@@ -11,11 +11,11 @@ import torch
 
 import xyzflow
 from xyzflow.pipeline import lookup, runner
+from xyzflow.pipeline.commands.export import export
 from xyzflow.pipeline.errors import PipelineError
-from xyzflow.pipeline.export import export
 from xyzflow.pipeline.job import Job
 from xyzflow.pipeline.runner import run_stage, standings
-from xyzflow.pipeline.training import regression
+from xyzflow.pipeline.training.objectives import regression
 from xyzflow.storage.verify import verify
 
 from ..models import small_models

@@ -22,8 +22,8 @@ from ruamel.yaml import YAML
 from xyzflow.models.context import Context
 from xyzflow.models.grid import Grid
 from xyzflow.models.model import Model
+from xyzflow.models.networks.transformer import Size, Transformer
 from xyzflow.models.schedule import Schedule
-from xyzflow.models.transformer import Size, Transformer
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.job import Job
 from xyzflow.pipeline.tracking import FlowRun, deliver, forget, outbox, sender, stage_sender, track, writer

@@ -1,0 +1,1 @@
+"""What compares samples with real images during fine-tuning."""

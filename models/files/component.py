@@ -1,0 +1,102 @@
+"""One network in diffusers' format: `config.json` and its weights."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from ..errors import ModelError
+from .repository import Repository
+from .weights import fingerprint, shards, weights_fingerprint
+
+CONFIG = "config.json"
+WEIGHTS = "diffusion_pytorch_model.safetensors"
+
+_WHOLE = re.compile(r"diffusion_pytorch_model(\.(?!.*-\d+-of-\d+)(?P<variant>.+))?\.(?P<format>safetensors|bin)")
+_INDEX = re.compile(r"diffusion_pytorch_model\.(?P<format>safetensors|bin)\.index(\.(?P<variant>.+))?\.json")
+_VARIANTS = (None, "ema", "fp32", "fp16", "bf16")
+"""In order of preference, before any other."""
+
+
+class _Weights(NamedTuple):
+    """Ordered as diffusers prefers them within a variant: safetensors first, and then shards."""
+
+    pickled: bool  # diffusers reads those with weights_only
+    whole: bool
+    name: str
+    variant: str | None
+
+
+@dataclass(frozen=True)
+class Component:
+    repository: Repository
+    prefix: str  # "vae/", or "" at the top
+    kind: str  # the name of its class
+    config: dict[str, Any]
+    variant: str | None = None  # of the weights; by default the preferred one that it has
+
+    @classmethod
+    def find(cls, repository: Repository, *prefixes: str) -> Self | None:
+        """The component under the first of `prefixes` that has one."""
+        for prefix in prefixes:
+            if repository.has(prefix + CONFIG):
+                config = repository.json(prefix + CONFIG)
+                return cls(repository, prefix, str(config.get("_class_name")), settings(config))
+        return None
+
+    def __str__(self) -> str:
+        return f"{self.repository}/{self.prefix}".rstrip("/")
+
+    def weights(self) -> Path:
+        """The weights file, or the index of its shards, which then lie beside it."""
+        path = self._fetch(self._weights().name)
+        for shard in shards(path):
+            self._fetch(shard.name)
+        return path
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.config, weights_fingerprint(self.weights()))
+
+    def load(self, kind: str | None = None) -> Any:
+        """In float32, frozen. `kind` names a class of diffusers, by default the config's."""
+        import diffusers
+
+        folder, weights = self.weights().parent, self._weights()
+        try:
+            module, report = getattr(diffusers, kind or self.kind).from_pretrained(
+                folder,
+                variant=weights.variant,
+                use_safetensors=not weights.pickled,
+                output_loading_info=True,
+                disable_mmap=True,
+            )
+        except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            raise ModelError(f"{self} is damaged ({str(error).strip()}). Copy or download it again.") from error
+        if unfit := [*report["missing_keys"], *report["unexpected_keys"]]:  # diffusers would only warn
+            raise ModelError(f"The weights of {self} do not fit its {CONFIG} ({min(unfit)}). Copy it again.")
+        return module.eval().requires_grad_(False)
+
+    def _weights(self) -> _Weights:
+        found = [
+            _Weights(match["format"] == "bin", match.re is _WHOLE, name, match["variant"])
+            for name in self.repository.names(self.prefix)
+            if (match := _WHOLE.fullmatch(name) or _INDEX.fullmatch(name))
+        ]
+        if not found:
+            raise ModelError(f"{self} is incomplete: it has no {WEIGHTS}. Copy or download it again.")
+        variants = {weights.variant for weights in found}
+        named = sorted(filter(None, variants))
+        variant = self.variant or next(name for name in (*_VARIANTS, *named) if name in variants)
+        if variant not in variants:
+            raise ModelError(f"{self} has no variant {variant}. Name one that it has: {', '.join(named) or 'none'}.")
+        return min(weights for weights in found if weights.variant == variant)
+
+    def _fetch(self, name: str) -> Path:
+        if not self.repository.has(self.prefix + name):
+            raise ModelError(f"{self} is incomplete: it has no {name}. Copy or download it again.")
+        return self.repository.path(self.prefix + name)
+
+
+def settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Without diffusers' own notes, such as its version and the path that it loaded from."""
+    return {key: value for key, value in config.items() if not key.startswith("_")}

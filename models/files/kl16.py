@@ -1,0 +1,61 @@
+"""KL-16, xAR's autoencoder, converted into diffusers' `AutoencoderKL`."""
+
+import re
+from pathlib import Path
+
+import torch
+
+from ..autoencoder import Autoencoder
+from .weights import check_state, read_state
+
+SCALE = 0.2325
+CHANNELS = (128, 128, 256, 256, 512)
+
+_RENAMES = {
+    r"up_blocks\.(\d)": lambda match: f"up.{len(CHANNELS) - 1 - int(match[1])}",  # KL-16 counts from the pixels
+    r"down_blocks": "down",
+    r"mid_block\.resnets\.(\d)": lambda match: f"mid.block_{int(match[1]) + 1}",
+    r"mid_block\.attentions\.0": "mid.attn_1",
+    r"resnets": "block",
+    r"attentions": "attn",
+    r"samplers\.0": "sample",
+    r"conv_shortcut": "nin_shortcut",
+    r"conv_norm_out": "norm_out",
+    r"group_norm": "norm",
+    r"to_out\.0": "proj_out",
+    r"to_([qkv])": r"\1",
+}
+
+
+def read_kl16(path: Path) -> Autoencoder:
+    from diffusers import AutoencoderKL
+
+    state = read_state(path, nests=["model", "state_dict"])
+    with torch.device("meta"):
+        module = AutoencoderKL(
+            down_block_types=("DownEncoderBlock2D",) * 4 + ("AttnDownEncoderBlock2D",),
+            up_block_types=("UpDecoderBlock2D",) * 5,
+            block_out_channels=CHANNELS,
+            layers_per_block=2,
+            latent_channels=16,
+            sample_size=256,
+            scaling_factor=SCALE,
+        )
+    ours = module.state_dict()
+    # KL-16's attention has 1×1 convolutions where diffusers has linear layers.
+    shapes = {
+        _source(name): (*value.shape, 1, 1) if value.ndim == 2 else (*value.shape,) for name, value in ours.items()
+    }
+    state = {name: value for name, value in state.items() if not name.startswith("loss.")}  # its own discriminator
+    check_state(path, "KL-16's checkpoint", state, shapes)
+    weights = {
+        name: state[_source(name)].reshape(value.shape).to(torch.float32, copy=True) for name, value in ours.items()
+    }
+    module.load_state_dict(weights, assign=True)
+    return Autoencoder(module)
+
+
+def _source(name: str) -> str:
+    for pattern, replacement in _RENAMES.items():
+        name = re.sub(pattern, replacement, name)  # type: ignore[call-overload]
+    return name

@@ -1,0 +1,179 @@
+"""A MODEL on disk: `model.json`, `model.safetensors` and, for a latent model, `autoencoder/`.
+
+An exported pipeline holds the same three things under diffusers' names.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+from safetensors.torch import save_file
+
+from ..autoencoder import Autoencoder, find_autoencoder
+from ..context import Context
+from ..errors import ModelError
+from ..grid import Grid
+from ..networks.transformer import Size, Transformer
+from ..schedule import Schedule
+from . import component
+from .component import Component
+from .repository import Repository, Source, open_repository
+from .weights import fingerprint, read_weights, weights_fingerprint
+
+FORMAT = "xyzflow-model"
+VERSION = 1
+DESCRIPTION = "model.json"
+WEIGHTS = "model.safetensors"
+AUTOENCODER = "autoencoder"
+OPTIONAL_KEYS = ("bounded", "more_schedules", "unguided")
+
+
+class Layout(NamedTuple):
+    description: str
+    weights: str
+    autoencoder: str
+
+
+NATIVE = Layout(DESCRIPTION, WEIGHTS, f"{AUTOENCODER}/")
+EXPORTED = Layout(f"transformer/{component.CONFIG}", f"transformer/{component.WEIGHTS}", "vae/")
+
+
+class Description(NamedTuple):
+    schedule: Schedule
+    context: Context
+    classes: tuple[str, ...]
+    guidance: float | Sequence[float]
+    teacher_times: tuple[float, ...] | None
+    bounded: bool
+    more_schedules: tuple[tuple[int, ...], ...]
+    unguided: bool
+
+
+def to_record(network: Transformer, description: Description, latent: bool) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "size": asdict(network.size),
+        "grid": asdict(network.grid),
+        "context": asdict(description.context),
+        "has_history_bias": network.history_bias is not None,
+        "has_step_embedding": network.step_embedding is not None,
+        "times": description.schedule.times,
+        "teacher_times": description.teacher_times,
+        "guidance": description.guidance,
+        "autoencoder": latent,
+        "classes": description.classes,
+        **optional_keys(description),
+    }
+
+
+def optional_keys(description: Description) -> dict[str, Any]:
+    """Left out at their defaults, so that a model without them keeps its fingerprint.
+
+    They need no new version: a reader that ignores them samples the same images.
+    """
+    return {key: value for key in OPTIONAL_KEYS if (value := getattr(description, key))}
+
+
+def from_record(record: dict[str, Any], origin: object) -> tuple[Size, Grid, Description]:
+    if record.get("format") != FORMAT:
+        raise ModelError(f"{origin} does not describe an XYZFlow model. Check which folder you gave.")
+    if (version := record.get("version")) != VERSION:
+        raise ModelError(f"{origin} has model format {version}; this release reads {VERSION}. Upgrade xyzflow.")
+    try:
+        description = Description(
+            Schedule(tuple(map(tuple, record["times"]))),
+            Context(**record["context"]),
+            tuple(record["classes"]),
+            record["guidance"],
+            record["teacher_times"] and tuple(record["teacher_times"]),
+            bool(record.get("bounded")),
+            tuple(map(tuple, record.get("more_schedules", ()))),
+            bool(record.get("unguided")),
+        )
+        return Size(**record["size"]), Grid(**record["grid"]), description
+    except (ArithmeticError, KeyError, TypeError, ValueError) as error:
+        raise ModelError(f"{origin} is damaged ({error}). Copy the model again.") from error
+
+
+def write_model(folder: Path, network: Transformer, description: Description, autoencoder: Autoencoder | None) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file({name: value.contiguous() for name, value in network.state_dict().items()}, folder / WEIGHTS)
+    if autoencoder is not None:
+        autoencoder.save(folder / AUTOENCODER)
+    record = to_record(network, description, latent=autoencoder is not None)
+    (folder / DESCRIPTION).write_text(json.dumps(record, indent=1), encoding="utf-8")  # last: it makes this a model
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """A model whose description has been read and checked, but none of its weights."""
+
+    repository: Repository
+    layout: Layout
+    record: dict[str, Any]
+    size: Size
+    grid: Grid
+    description: Description
+
+    @classmethod
+    def find(cls, repository: Repository) -> Self | None:
+        for layout in NATIVE, EXPORTED:
+            if repository.has(layout.description):
+                record = component.settings(repository.json(layout.description))
+                if layout is NATIVE or record.get("format") == FORMAT:
+                    return cls(repository, layout, record, *from_record(record, f"{repository}/{layout.description}"))
+        return None
+
+    @classmethod
+    def open(cls, source: Source) -> Self:
+        repository = open_repository(source)
+        if found := cls.find(repository):
+            return found
+        if repository.has("model_index.json"):
+            raise ModelError(f"{repository} is a diffusers pipeline, not a MODEL. To distil it, set teacher.source.")
+        if repository.has("manifest.json"):
+            raise ModelError(f"{repository} is not a model yet, or is another stage's. `xyzflow status WORKDIR` tells.")
+        raise ModelError(
+            f"{repository} is not a model: it has no {DESCRIPTION}. "
+            "`xyzflow status WORKDIR` lists the path of every finished teacher and student."
+        )
+
+    def weights(self) -> Path:
+        if not self.repository.has(self.layout.weights):
+            raise ModelError(f"{self.repository} is incomplete: it has no {self.layout.weights}. Copy it again.")
+        return self.repository.path(self.layout.weights)
+
+    def autoencoder(self) -> Component | None:
+        return find_autoencoder(self.repository, self.layout.autoencoder) if self.record.get("autoencoder") else None
+
+    def fingerprint(self, named: bool) -> str:
+        """`named` counts the classes' names too."""
+        autoencoder, record = self.autoencoder(), self.record if named else self.record | {"classes": None}
+        return fingerprint(record, weights_fingerprint(self.weights()), autoencoder and autoencoder.fingerprint())
+
+    def network(self) -> Transformer:
+        extras = [bool(self.record.get(key)) for key in ("has_history_bias", "has_step_embedding")]
+        with torch.device("meta"):
+            network = Transformer(self.size, self.grid, len(self.description.classes), *extras)
+        try:
+            network.load_state_dict(read_weights(self.weights()), assign=True)
+        except RuntimeError as error:
+            raise ModelError(
+                f"{self.repository} is damaged: its weights do not fit its {self.layout.description}. Copy it again."
+            ) from error
+        return network.float().requires_grad_(False)
+
+
+def read_model(source: Source) -> dict[str, Any]:
+    """The fields of a `Model`."""
+    stored = StoredModel.open(source)
+    autoencoder = stored.autoencoder()
+    return {
+        "network": stored.network(),
+        "autoencoder": autoencoder and Autoencoder.of(autoencoder),
+        **stored.description._asdict(),
+    }

@@ -1,0 +1,45 @@
+"""Image networks in the layout of `transformers`, from the hub or a folder."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from ..errors import ModelError
+from .repository import open_repository
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def pretrained_weights(source: str, kind: str, example: str) -> Path:
+    """A local file, with the network's config beside it."""
+    repository = open_repository(source)
+    if not str(repository.json("config.json").get("model_type")).startswith(kind.lower()):
+        raise ModelError(f"{source} is no {kind} model. Name one, such as {example}.")
+    if not repository.has("model.safetensors"):
+        raise ModelError(f"{source} has no model.safetensors. Copy or download it again.")
+    return repository.path("model.safetensors")
+
+
+def load_pretrained(folder: Path) -> Any:
+    from transformers import AutoModel, logging
+
+    logging.set_verbosity_error()  # it would report a classifier's unused head as if that were a fault
+    logging.disable_progress_bar()
+    try:
+        model, report = AutoModel.from_pretrained(
+            folder, use_safetensors=True, dtype=torch.float32, output_loading_info=True
+        )
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise ModelError(f"{folder} does not load: {error}. Download it again.") from None
+    if report["missing_keys"]:
+        raise ModelError(f"{folder} lacks {min(report['missing_keys'])}. Download it again.")
+    return model.eval()
+
+
+def normalised(images: Tensor) -> Tensor:
+    """Grey or RGB (n, C, H, W), from 0 to 1, as networks trained on ImageNet take them."""
+    mean, spread = images.new_tensor([IMAGENET_MEAN, IMAGENET_STD])[..., None, None]
+    return (images - mean) / spread

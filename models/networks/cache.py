@@ -1,0 +1,92 @@
+"""Keys and values of the blocks drawn so far. Tensors here are (batch, head, token, channel)."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..fast.attention import attention
+from ..fast.hardware import compute_dtype
+from .plan import Call, Plan
+from .transformer import Transformer
+
+
+class Slots(ABC):
+    def __init__(self, network: Transformer) -> None:
+        self.depth, self.tokens, self.history_bias = network.size.depth, network.grid.patch_tokens, network.history_bias
+
+    @abstractmethod
+    def write(self, layer: int, slot: int, keys: Tensor, values: Tensor) -> None: ...
+
+    @abstractmethod
+    def read(self, layer: int, runs: tuple[range, ...]) -> tuple[Tensor, Tensor]: ...
+
+    def attend(self, call: Call, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Each block attends to exactly the slots that it sees, so no mask is needed."""
+        count = len(call.blocks)
+        for slot, k, v in zip(call.slots, keys.chunk(count, 2), values.chunk(count, 2), strict=True):
+            self.write(layer, slot, k, v)
+        asking = list(zip(queries.chunk(count, 2), call.seen, call.history, strict=True))
+        if layer == self.depth - 1:
+            asking = asking[-1:]  # blocks that ride along need only their keys and values from the last layer
+        return _join([attention(q, *self.read(layer, runs), self._bias(layer, old)) for q, runs, old in asking])
+
+    def _bias(self, layer: int, history: tuple[bool, ...]) -> Tensor | None:
+        """(head, 1, key), made on the device, so that a CUDA graph can hold it."""
+        if self.history_bias is None or not any(history):
+            return None
+        bias = self.history_bias[layer, :, None, None].expand(-1, 1, self.tokens)
+        none = torch.zeros_like(bias)
+        return torch.cat([bias if old else none for old in history], dim=2)
+
+
+class KVCache(Slots):
+    """Allocated once, and good for any number of batches of `rows` (twice the images, under guidance)."""
+
+    def __init__(self, network: Transformer, plan: Plan, rows: int) -> None:
+        super().__init__(network)
+        size = network.size
+        shape = (rows, size.heads, plan.slots * self.tokens, size.width // size.heads)
+        dtype = compute_dtype(network.output.weight)
+        self.keys = [torch.empty(shape, device=network.device, dtype=dtype) for _ in range(size.depth)]
+        self.values = [torch.empty_like(keys) for keys in self.keys]
+
+    def write(self, layer: int, slot: int, keys: Tensor, values: Tensor) -> None:
+        span = slice(slot * self.tokens, (slot + 1) * self.tokens)
+        self.keys[layer][:, :, span] = keys
+        self.values[layer][:, :, span] = values
+
+    def read(self, layer: int, runs: tuple[range, ...]) -> tuple[Tensor, Tensor]:
+        # With both history switches alike there is one run, and so no copy.
+        spans = [slice(run.start * self.tokens, run.stop * self.tokens) for run in runs]
+        return _join([self.keys[layer][:, :, s] for s in spans]), _join([self.values[layer][:, :, s] for s in spans])
+
+
+class Tape(Slots):
+    """Keeps each block's own tensors instead of overwriting a buffer, so that gradients pass through a rollout."""
+
+    def __init__(self, network: Transformer) -> None:
+        super().__init__(network)
+        self.held: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+
+    def write(self, layer: int, slot: int, keys: Tensor, values: Tensor) -> None:
+        self.held[layer, slot] = keys, values
+
+    def read(self, layer: int, runs: tuple[range, ...]) -> tuple[Tensor, Tensor]:
+        keys, values = zip(*(self.held[layer, slot] for run in runs for slot in run), strict=True)
+        return _join([*keys]), _join([*values])
+
+
+class Visit(NamedTuple):
+    """One call's `Attend`."""
+
+    cache: Slots
+    call: Call
+
+    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        return self.cache.attend(self.call, layer, queries, keys, values)
+
+
+def _join(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)

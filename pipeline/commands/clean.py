@@ -1,0 +1,131 @@
+"""Finds the artifacts that no config needs any more. When in doubt, an artifact stays."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...storage.artifacts import Artifact, Workdir
+from ...storage.deletion import deletable, delete_artifact
+from ...storage.errors import DamageError
+from ...storage.folder import Folder
+from ...storage.leases import WORK, Lease
+from ..errors import PipelineError
+from ..job import Job
+from ..metrics.cache import STAGE as FEATURES
+from ..runner import STAGES, standings
+from ..sweep.cells import STAGE as SWEEP
+from ..sweep.cells import Sweep
+from ..tracking import forget
+from ..tracking.embedded import Embedded
+from .named_paths import NamedPaths
+
+
+class Verdict(NamedTuple):
+    artifact: Artifact
+    size: int  # the bytes that deleting it frees
+    reason: str
+
+
+class Review(NamedTuple):
+    """The artifacts that are not the configs' own."""
+
+    workdir: Workdir
+    unused: list[Verdict]
+    kept: list[Verdict]
+    mlflow_is_named: bool  # the config names one of MLflow's copies, so those stay
+
+    def delete(self, artifact: Artifact) -> None:
+        def free_copies() -> None:
+            if not self.mlflow_is_named:
+                forget(self.workdir, artifact)
+
+        delete_artifact(artifact.folder, before_the_manifest=free_copies)
+
+
+def review(jobs: Sequence[Job], sweeps: Sequence[Sweep] = ()) -> Review:
+    """It only reads, so a failed read stops a clean before anything is deleted."""
+    workdir = jobs[0].workdir
+    workdir.require()
+    everything = workdir.artifacts()
+    all_jobs = [*(cell.job for sweep in sweeps for cell in sweep.cells), *jobs]
+    own, unfinished = _own_work(all_jobs, sweeps)
+    if everything and not any(artifact.manifest() for found in own.values() for artifact in found.values()):
+        raise PipelineError(f"Nothing in {workdir} was made with this config. Name the configs whose work is to stay.")
+    for artifact in everything:
+        if Lease(artifact.folder, WORK).anyone_else():
+            raise PipelineError(
+                f"{artifact.folder} is being made, and may be reading other artifacts. Try again later."
+            )
+
+    others = [artifact for artifact in everything if artifact.key not in own[artifact.stage] and artifact.settings]
+    values = [[job.source, job.config.model_dump(mode="json")] for job in all_jobs]
+    named = NamedPaths([values, [sweep.arguments for sweep in sweeps]], workdir.folder)
+    stages = {artifact.stage for artifact in others}
+    waiting = {stage: _why_older_work_stays(stage, own, unfinished) for stage in stages}
+    kept: dict[Artifact, str] = {}
+    for artifact in others:
+        if named.spell(artifact.key) or named.reach(artifact.folder):
+            kept[artifact] = "the config names a path there"
+        elif workdir.folder.link_on_the_way_to(f"{artifact.stage}/{artifact.key}"):
+            kept[artifact] = "a link leads there, and another work directory may use it"
+        elif why := waiting[artifact.stage]:
+            kept[artifact] = why
+
+    staying = [*kept, *(artifact for found in own.values() for artifact in found.values())]
+    manifests = filter(None, (artifact.manifest() for artifact in staying))
+    read = {(stage, key) for manifest in manifests for stage, key in manifest.info.get("uses", ())}
+    found = Review(workdir, [], [], named.reach(Folder(Embedded(workdir).folder)))
+    for artifact in others:
+        if (artifact.stage, artifact.key) not in read:
+            reason = kept.get(artifact) or _why_unused(artifact, [*own[artifact.stage].values()], jobs[0])
+            verdict = Verdict(artifact, sum(deletable(artifact.folder).values()), reason)
+            (found.kept if artifact in kept else found.unused).append(verdict)
+    found.unused.sort(key=lambda it: -it.size)  # on a full disk the first must make room for the rest
+    return found
+
+
+def unused(jobs: Sequence[Job], sweeps: Sequence[Sweep] = ()) -> list[Verdict]:
+    return review(jobs, sweeps).unused
+
+
+def _own_work(jobs: Sequence[Job], sweeps: Sequence[Sweep]) -> tuple[dict[str, dict[str, Artifact]], set[str]]:
+    """The jobs' artifacts by stage and key, and the stages that some job has yet to finish."""
+    own: dict[str, dict[str, Artifact]] = defaultdict(dict)
+    unfinished = set()
+    for job in jobs:
+        for name in STAGES:
+            if standing := standings(job, name).get(name):
+                if standing.artifact:  # its key is unknown until its inputs are there
+                    own[name][standing.artifact.key] = standing.artifact
+                if not standing.finished:
+                    unfinished.add(name)
+    for sweep in sweeps:
+        report = sweep.artifact()
+        own[SWEEP][report.key] = report
+        if not report.complete:
+            unfinished.add(SWEEP)
+    return own, unfinished
+
+
+def _why_older_work_stays(stage: str, own: dict[str, dict[str, Artifact]], unfinished: set[str]) -> str | None:
+    """A stage keeps all its work until that of every config is finished and sound: a setting may be mistyped."""
+    if stage == FEATURES:
+        return "the config's own evaluation is not finished, and may read it" if "evaluate" in unfinished else None
+    if stage in unfinished:
+        return "the config's own is not finished"
+    if stage in STAGES and not own[stage]:
+        return "the config skips this stage, so nothing takes its place"
+    try:
+        for artifact in own[stage].values():
+            artifact.check()
+    except DamageError:
+        return "the config's own is damaged (run `xyzflow verify`)"
+    return None
+
+
+def _why_unused(artifact: Artifact, own: list[Artifact], job: Job) -> str:
+    if artifact.stage == SWEEP:
+        return f"no --study keeps this report of {artifact.settings['study']}, or its cells"
+    if artifact.stage == FEATURES:
+        return "no current evaluation reads it"
+    return STAGES[artifact.stage](job).explain(artifact, own[-1])

@@ -1,0 +1,59 @@
+"""`xyzflow export`: a MODEL as a folder that diffusers loads, with a model card."""
+
+import os
+import re
+from pathlib import Path
+
+from ...models.errors import ModelError
+from ...models.files.model_folder import EXPORTED
+from ...models.files.new_folder import new_folder
+from ...models.model import Model
+from ...storage.documents import damaged
+from ..metrics.pretrained import EVAL_MODE
+from ..model_source import finished_stage, reachable, require_images, workdir_of
+from ..reporting.model_card import Measurement, model_card
+from ..reporting.results import RESULTS, Results
+
+
+def export(model: str | os.PathLike[str], out: str | os.PathLike[str]) -> None:
+    if re.match(r"\w{2,}:/", os.fspath(out)):  # a Path has lost the second slash
+        raise ModelError("OUT must be a local folder. Export there, and upload it afterwards.")
+    with new_folder(Path(out).expanduser()) as folder, reachable(model) as source:
+        loaded = Model.load(source)
+        require_images(loaded, model)
+        card = model_card(loaded, _measurements(os.fspath(model)), Path(out).resolve().name)
+
+        from ...models.diffusers_pipeline import XYZFlowPipeline  # after the checks: diffusers takes seconds to import
+
+        pipeline = XYZFlowPipeline.from_model(loaded)
+        pipeline.transformer.save_pretrained(folder / "transformer")
+        if loaded.autoencoder is not None:
+            loaded.autoencoder.save(folder / EXPORTED.autoencoder)  # diffusers would record the path it came from
+        pipeline.save_config(folder)
+        (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def _measurements(model: str) -> list[Measurement]:
+    """For each extractor and reference, the largest finished evaluation of these very weights."""
+    if (stage := finished_stage(model)) is None:
+        return []
+    folder, manifest = stage
+    for name, expected in manifest.files.items():  # damaged weights must not leave with good figures
+        if problem := folder.problem(name, expected):
+            raise damaged(folder, name, problem)
+    if (workdir := workdir_of(folder, manifest)) is None:
+        return []
+
+    found = []
+    for evaluation in workdir.artifacts("evaluate"):
+        models = evaluation.settings.get("evaluate.models", {})
+        names = [name for name, row in models.items() if row["model"] == manifest.digest and name != "undistilled"]
+        if names and evaluation.complete:
+            evaluation.check()
+            results = Results.from_json(evaluation.folder.read_json(RESULTS))
+            if results.distance == "FID" and not evaluation.settings["evaluate.features"].endswith(EVAL_MODE):
+                continue  # Inception may have run in training mode
+            row = next(row for row in results.rows if row.name in names)
+            found.append(Measurement(results, row, models[row.name].get("generate.guidance")))
+    found.sort(key=lambda measurement: measurement.row.samples)
+    return list({(each.results.extractor, each.results.reference): each for each in found}.values())

@@ -1,0 +1,1 @@
+"""What people read and look at: tables, plots, pictures and progress."""

@@ -1,0 +1,71 @@
+"""The denoising, patch by patch, as a GIF."""
+
+import io
+from collections.abc import Iterator
+
+import torch
+from PIL import Image, ImageDraw, ImageFont
+
+from ...models.labels import Labels, label_indices
+from ...models.model import Guidance, Model
+from ...models.noise import starting_noise
+from ..errors import PipelineError
+from .pictures import enlarged, picture_grid
+
+MAX_IMAGES, MAX_FRAMES = 100, 200
+SECONDS, PAUSE = 4.5, 2.0
+SMALLEST_TILE, CAPTION = 64, 26  # pixels
+OUTLINE = (255, 140, 0)
+
+
+def denoising(
+    model: Model, labels: Labels, seed: int = 0, guidance: Guidance | str | None = None, columns: int | None = None
+) -> bytes:
+    """It ends on the images of `model.sample`."""
+    indices = label_indices(labels, model.classes)
+    if not 1 <= len(indices) <= MAX_IMAGES:
+        raise PipelineError(
+            f"An animation shows 1 to {MAX_IMAGES} images, not {len(indices)}. Ask for fewer labels or repeats."
+        )
+    frames = list(_frames(model, indices, seed, guidance, columns))
+    durations = [1000 * min(0.35, SECONDS / len(frames))] * (len(frames) - 1) + [1000 * PAUSE]
+    frames[0].save(content := io.BytesIO(), "GIF", save_all=True, append_images=frames[1:], duration=durations, loop=0)
+    return content.getvalue()
+
+
+def _frames(
+    model: Model, labels: torch.Tensor, seed: int, guidance: Guidance | str | None, columns: int | None
+) -> Iterator[Image.Image]:
+    grid, steps = model.grid, model.schedule.steps
+    trajectory = model.trajectory(
+        labels, starting_noise("sample", seed, range(len(labels)), grid.shape), None, guidance
+    )
+    canvas = torch.stack([states[0] for states in trajectory], dim=1)
+    moves = [(patch, step) for patch, count in enumerate(steps) for step in range(1, count + 1)]
+
+    def frame(caption: str, patch: int | None) -> Image.Image:
+        tiles = enlarged(model.decode(grid.join(canvas)), SMALLEST_TILE)
+        if patch is not None:
+            _outline(tiles, patch, grid.side // grid.cell)
+        return _captioned(picture_grid(tiles, columns), caption)
+
+    yield frame("noise", None)
+    for done, (patch, step) in enumerate(moves, 1):
+        canvas[:, patch] = trajectory[patch][step]
+        if done % -(-len(moves) // MAX_FRAMES) == 0:
+            yield frame(f"patch {patch + 1}: step {step} of {steps[patch]}", patch)
+    yield frame(f"{len(moves)} steps in all", None)
+
+
+def _outline(tiles: torch.Tensor, patch: int, across: int) -> None:
+    side = tiles.shape[-1] // across
+    row, column = divmod(patch, across)
+    square = tiles[..., row * side : (row + 1) * side, column * side : (column + 1) * side].movedim(1, -1)
+    square[:, [0, -1]] = square[:, :, [0, -1]] = tiles.new_tensor(OUTLINE)
+
+
+def _captioned(picture: Image.Image, caption: str) -> Image.Image:
+    page = Image.new("RGB", (max(picture.width, 200), picture.height + CAPTION), "white")
+    page.paste(picture)
+    ImageDraw.Draw(page).text((2, picture.height + 3), caption, "black", ImageFont.load_default(16))
+    return page

@@ -1,0 +1,100 @@
+"""An exported model's card. It states only figures that were measured on these weights."""
+
+import re
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...models.labels import numbered
+from ...models.model import Model
+from ...models.teachers.facts import decoded_shape
+from .results import Results, Row
+
+
+@dataclass(frozen=True)
+class Measurement:
+    results: Results
+    row: Row  # the model's own
+    guidance: float | list[float] | None  # a teacher's, in that evaluation
+
+
+def model_card(model: Model, measurements: Sequence[Measurement], name: str) -> str:
+    role = "student" if model.is_student else "teacher"
+    channels, side, _ = decoded_shape(model.grid.shape, model.autoencoder.downscale if model.autoencoder else None)
+    parameters = sum(parameter.numel() for parameter in model.network.parameters())
+    conditional = len(model.classes) > 1
+    labels = [0, len(model.classes) - 1 if conditional else 0]
+    guidance = "its teacher's, built in" if model.is_student else model.guidance
+    autoencoder = type(model.autoencoder.module).__name__ if model.autoencoder else "none: it draws pixels"
+    path = ascii(name).replace("`", r"\x60")
+    return f"""\
+---
+library_name: diffusers
+{"" if conditional else "pipeline_tag: unconditional-image-generation"}
+tags: [xyzflow, flow-matching, image-generation{", class-conditional" if conditional else ""}]
+---
+
+# {_text(name)}
+
+An XYZFlow {role}. It draws {side}×{side} {"grey" if channels == 1 else "colour"} images patch by patch, \
+in {sum(model.schedule.steps)} steps.
+
+| Property | Value |
+|---|---|
+| Parameters | {parameters:,} |
+| Steps for each patch | {model.schedule} |
+| Guidance | {_text(str(guidance))} |
+| Classes | {len(model.classes) if conditional else "none"} |
+| Autoencoder | {autoencoder} |
+
+## Use
+
+Install XYZFlow first. The folder's only code is one line that imports the pipeline from it.
+
+```python
+import torch
+from diffusers import DiffusionPipeline
+
+pipe = DiffusionPipeline.from_pretrained({path}, trust_remote_code=True)
+images = pipe({f"class_labels={labels}" if conditional else "batch_size=2"}, generator=torch.manual_seed(0)).images
+```
+
+This gives the same images as a uint8 tensor, and runs no code from the folder:
+
+```python
+import xyzflow
+
+images = xyzflow.load({path}).sample({labels}, seed=0)
+```
+
+## Measured figures
+
+{_figures(measurements)}
+{_classes(model.classes)}"""
+
+
+def _figures(measurements: Sequence[Measurement]) -> str:
+    if not measurements:
+        return "None: no finished evaluation of these weights was found when they were exported."
+    return "\n\n".join(map(_measured, measurements))
+
+
+def _measured(measurement: Measurement) -> str:
+    results, row = measurement.results, measurement.row
+    lead = f"These weights are those of the row `{row.name}`, scored on {row.samples:,} images"
+    if measurement.guidance is not None:
+        lead += f" with {row.steps} steps in all and guidance {measurement.guidance}"
+    caveat = "" if results.distance == "FID" else " The distance is not FID, and compares only rows of this table."
+    return f"{lead}.{caveat}\n\n{textwrap.indent(results.table(), '    ')}"  # in a code block, names stay text
+
+
+def _classes(classes: Sequence[str]) -> str:
+    if tuple(classes) == numbered(len(classes)):
+        return ""
+    rows = "".join(f"| {index} | {_text(name)} |\n" for index, name in enumerate(classes))
+    return f"\n## Classes\n\n`class_labels` takes numbers or names.\n\n| Label | Name |\n|---|---|\n{rows}"
+
+
+def _text(text: str) -> str:
+    """Character references mean nothing to Markdown or HTML but the character."""
+    return re.sub(r"[^\w ,'-]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"&#{ord(match[0])};", text)

@@ -1,0 +1,68 @@
+"""Grids of samples, for people to look at."""
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...storage.errors import StorageError
+from ...storage.folder import Folder
+from ...storage.scratch import is_full_disk
+from ..errors import PipelineError
+
+log = logging.getLogger(__name__)
+
+SMALLEST_TILE = 48
+
+
+@contextmanager
+def optional_picture(stage: str) -> Iterator[None]:
+    """Around the making of a picture that only illustrates a stage's work, and so must not cost it."""
+    try:
+        yield
+    except Exception as error:  # a decoder may run out of memory, and a user's model may raise anything
+        log.warning("%s: going on without a picture (%s).", stage, error)
+
+
+def enlarged(images: Tensor, least: int) -> Tensor:
+    """An RGB copy on the CPU, with a side of `least` or more and no smoothing. Latents show their first channel."""
+    images = images if images.shape[1] == 3 else images[:, :1]
+    zoom = math.ceil(least / images.shape[-1])
+    return images.cpu().expand(-1, 3, -1, -1).repeat_interleave(zoom, 2).repeat_interleave(zoom, 3)
+
+
+def picture_grid(images: Tensor, columns: int | None = None) -> Image.Image:
+    """From uint8 (N, C, H, W)."""
+    count = len(images)
+    columns = min(count, columns or (count if count <= 10 else math.ceil(math.sqrt(count))))
+    tiles = pad(enlarged(images, SMALLEST_TILE), (1, 1, 1, 1, 0, 0, 0, -count % columns), value=255)
+    rows = [torch.cat(list(row), dim=2) for row in tiles.split(columns)]
+    return Image.fromarray(torch.cat(rows, dim=1).permute(1, 2, 0).contiguous().numpy())
+
+
+def showcase_labels(classes: int, image_size: int) -> tuple[list[int], int]:
+    """The labels of a sample grid, one class a column, and the number of columns."""
+    columns, rows = (10, 4) if image_size <= 64 else (4, 2)
+    if classes <= columns:
+        columns = classes * (columns // classes)
+        return [column % classes for column in range(columns)] * rows, columns
+    return [column * classes // columns for column in range(columns)] * rows, columns
+
+
+def write_picture(out: Path, content: bytes) -> None:
+    """Whole or not at all, so a failure leaves an earlier file as it was."""
+    target = out.expanduser().resolve()
+    if target.exists() and not target.is_file():
+        raise PipelineError(f"Cannot write {out}: it is not a file. Choose another --out.")
+    try:
+        Folder(target.parent).write(target.name, content)
+    except StorageError as error:
+        cause = getattr(error.__cause__, "strerror", error)
+        remedy = f"Free some space in {target.parent}, or choose" if is_full_disk(error) else "Choose"
+        raise PipelineError(f"Cannot write {out}: {cause}. {remedy} another --out.") from error

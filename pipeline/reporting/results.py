@@ -1,0 +1,91 @@
+"""An evaluation's results, as a table, as JSON and as CSV."""
+
+import csv
+import json
+import textwrap
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from ..errors import PipelineError
+
+VERSION = 1
+RESULTS = "results.json"
+COLUMNS = 100
+
+METRICS = {
+    "frechet_distance": ("{distance}", "{:.2f}"),
+    "inception_score": ("IS", "{:.2f}"),
+    "kid": ("KID", "{:.3g}"),
+    "precision": ("precision", "{:.3f}"),
+    "recall": ("recall", "{:.3f}"),
+    "class_accuracy": ("class", "{:.1%}"),
+    "novelty": ("novelty", "{:.2f}"),
+    "seconds_per_image": ("s/image", "{:#.3g}"),
+}
+"""Each metric's heading and format."""
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    samples: int
+    steps: int | None
+    metrics: dict[str, float]  # only those that could be had
+
+
+@dataclass(frozen=True)
+class Results:
+    extractor: str
+    distance: str  # FID for Inception, otherwise FD
+    reference: str
+    rows: list[Row]
+    floor: Row | None
+    notes: list[str]
+    timing: str | None = None  # the conditions of `seconds_per_image`
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> Self:
+        record = dict(record)
+        if record.pop("version") > VERSION:
+            raise PipelineError("These results were written by a newer XYZFlow. Upgrade XYZFlow.")
+        floor = record["floor"] and Row(**record["floor"])
+        record.update(rows=[Row(**row) for row in record["rows"]], floor=floor)
+        return cls(**record)
+
+    @property
+    def all_rows(self) -> list[Row]:
+        return [*self.rows, self.floor] if self.floor else self.rows
+
+    @property
+    def title(self) -> str:
+        return f"Features: {self.extractor}. Reference: {self.reference}."
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / RESULTS).write_text(json.dumps({"version": VERSION, **asdict(self)}, indent=2) + "\n")
+        with (folder / "results.csv").open("w", newline="", encoding="utf-8") as file:
+            writer = csv.writer(file)
+            writer.writerow(["model", "samples", "steps", *METRICS, "extractor", "reference"])
+            for row in self.all_rows:
+                figures = map(row.metrics.get, METRICS)
+                writer.writerow([row.name, row.samples, row.steps, *figures, self.extractor, self.reference])
+
+    def table(self) -> str:
+        """Plain text, 100 columns wide at most."""
+        rows = self.all_rows
+        columns = [["images", *(f"{row.samples:,}" for row in rows)]]
+        if any(row.steps for row in rows):
+            columns.append(["steps", *(str(row.steps or "-") for row in rows)])
+        for metric, (heading, form) in METRICS.items():
+            if any(metric in row.metrics for row in rows):
+                cells = (form.format(row.metrics[metric]) if metric in row.metrics else "-" for row in rows)
+                columns.append([heading.format(distance=self.distance), *cells])
+        names = ["model", *(f"{row.name} (floor)" if row is self.floor else row.name for row in rows)]
+        aligned = [[name.ljust(max(map(len, names))) for name in names]]
+        aligned += [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
+        roomy = sum(len(column[0]) + 2 for column in aligned) - 2 <= COLUMNS
+        lines = [("  " if roomy else " ").join(cells) for cells in zip(*aligned, strict=True)]
+        notes = [*self.notes, *([f"Timed on {self.timing}."] if self.timing else [])]
+        wrapped = (textwrap.fill(text, COLUMNS) for text in notes)
+        return "\n".join([textwrap.fill(self.title, COLUMNS), "", *lines, "", *wrapped])

@@ -1,0 +1,64 @@
+"""Opening the models that earlier stages left."""
+
+import json
+from typing import Any
+
+from ..models.files.model_folder import DESCRIPTION
+from ..models.labels import misplaced, numbered
+from ..models.model import Model
+from ..models.teachers.base import Teacher
+from ..models.teachers.opening import open_teacher
+from ..models.teachers.patchwise import PatchwiseTeacher
+from ..storage.artifacts import Artifact
+from .config.schema import Config
+from .errors import PipelineError
+from .geometry import outside_teacher
+from .sources import open_source
+from .sources.class_names import read_class_names
+
+
+def load_model(artifact: Artifact) -> Model:
+    with artifact.folder.local() as path:
+        return Model.load(path)
+
+
+def describe_anew(artifact: Artifact, **facts: Any) -> None:
+    """Update those entries of a finished model's description that its weights do not depend on."""
+    manifest = artifact.manifest()
+    if manifest is None or artifact.folder.problem(DESCRIPTION, manifest.files[DESCRIPTION]):
+        return  # whoever reads the model reports the damage
+    record = artifact.folder.read_json(DESCRIPTION)
+    updated = record | json.loads(json.dumps({name: value for name, value in facts.items() if value}))
+    if updated != record:
+        artifact.amend(DESCRIPTION, json.dumps(updated, indent=1).encode())
+
+
+def load_teacher(config: Config, artifact: Artifact) -> Teacher:
+    if config.teacher.source is None:
+        return PatchwiseTeacher(load_model(artifact))
+    return open_teacher(config.teacher.source, config.teacher.options)
+
+
+def class_names(config: Config) -> tuple[str, ...]:
+    """The teacher's own, unless it has only numbers and the data has names. Refuses its names in another order."""
+    facts, data = outside_teacher(config), config.data
+    if facts is None:
+        return open_source(data).classes
+    if data.source is not None:
+        names = open_source(data).classes
+    else:
+        names = tuple(name for name, _ in read_class_names(data.class_names)) if data.class_names else facts.classes
+    if len(names) != len(facts.classes):
+        if data.source is None:
+            raise PipelineError(
+                f"data.class_names lists {len(names):,} classes, but the teacher has {len(facts.classes):,}. "
+                "List all of them, in the order of its labels."
+            )
+        return facts.classes
+    if moved := misplaced(names, facts.classes):
+        label, own = moved
+        raise PipelineError(
+            f"The teacher's classes are in another order: {names[label]!r} is its label {own}, and the data's {label}. "
+            "Set data.class_names to a list or file of the teacher's classes, in the order of its labels."
+        )
+    return names if facts.classes == numbered(len(names)) else facts.classes

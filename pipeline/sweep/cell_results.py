@@ -1,0 +1,72 @@
+"""What a finished cell has to show."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+
+from ...models.model import Model
+from ...models.noise import balanced_labels, starting_noise
+from ...models.probes import probe
+from ..metrics.cache import Cache
+from ..metrics.contenders import SOURCES, identity, load_sampler
+from ..ranks import Ranks
+from ..reporting.results import RESULTS, Results
+from ..runner import standings
+from .cells import Cell
+
+log = logging.getLogger(__name__)
+
+CONTEXTS, DRAWS = 100, 8
+"""Each patch is probed after this many different starts of the image, and drawn so many times after each."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    evaluation: str  # its artifact's key
+    results: Results
+    steps: int | None
+    metrics: dict[str, float]
+    samples: bytes  # a PNG
+    probes: dict[str, list[float]]  # a figure for each patch
+
+    @property
+    def probe_metrics(self) -> dict[str, float]:
+        return {f"{name}/patch {p}": x for name, xs in self.probes.items() for p, x in enumerate(xs, 1)}
+
+
+def read_cell(cell: Cell, probed: bool) -> Reading:
+    standing = standings(cell.job)["evaluate"]
+    artifact = standing.artifact
+    assert artifact is not None
+    artifact.check()
+    results = Results.from_json(artifact.folder.read_json(RESULTS))
+    (row,) = (row for row in results.rows if row.name == cell.model)
+    manifest = standing.inputs[SOURCES[cell.model]].manifest()
+    validated = cell.job.config.evaluate.schedule in (None, cell.job.config.student.schedule)
+    figures = manifest.info.get("figures", {}) if manifest and validated else {}
+    errors = {name: figures[name] for name in ("held_out_loss", "rollout_error") if name in figures}
+    samples = artifact.folder.read(f"grids/{cell.model}.png")
+    return Reading(artifact.key, results, row.steps, row.metrics | errors, samples, _probes(cell) if probed else {})
+
+
+def cell_model(cell: Cell) -> Model | None:
+    """None for a whole-image teacher."""
+    config = cell.job.config
+    return load_sampler(cell.model, config, standings(cell.job)["evaluate"].inputs, Ranks(config.compute)).model
+
+
+def _probes(cell: Cell) -> dict[str, list[float]]:
+    config = cell.job.config
+
+    def measure() -> dict[str, torch.Tensor]:
+        log.info("sweep: probing %s, with %d images for each patch.", cell.name, CONTEXTS * DRAWS)
+        model = cell_model(cell)
+        assert model is not None
+        noise = starting_noise("evaluate", config.seed, range(CONTEXTS * DRAWS), model.grid.shape)
+        labels = balanced_labels(range(CONTEXTS), len(model.classes))
+        return probe(model, labels, noise.unflatten(0, (CONTEXTS, DRAWS)), config.evaluate.batch_size)._asdict()
+
+    key = identity(cell.model, config, standings(cell.job)["evaluate"].inputs)
+    found = Cache(cell.job.workdir).tensors("probes", key | {"seed": config.seed, "draws": [CONTEXTS, DRAWS]}, measure)
+    return {name: values.tolist() for name, values in found.items()}

@@ -1,0 +1,1 @@
+"""What each training stage does in one step."""

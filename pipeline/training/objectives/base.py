@@ -1,0 +1,113 @@
+"""One training step. The trainer does the rest."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from ....models.model import Model
+from ....storage.order import batch_indices
+from ...config.method import Training
+from ...config.schema import Config
+from ...ranks import Ranks
+from ..optimiser import Optimiser, rate_factor
+
+Batch = dict[str, Tensor]
+Figures = dict[str, Tensor | float]
+
+CPU_ACTIVATIONS = 2**25
+"""Tokens × width × depth that a CPU holds at once, in about 3 GB: two samples of Base. More is slower there."""
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Mapping[str, Tensor]: ...
+
+    def load_state_dict(self, tensors: Any, /) -> Any: ...
+
+
+class Objective(ABC):
+    unit = 1
+    """Samples that must stay together when a batch is shared out."""
+    score: str | None = None
+    """The validation figure whose lowest value picks the weights to keep. Without one, the last are kept."""
+    error: str
+    """The validation figure that must not end above its start, where there is no `score`."""
+    tolerance = 1.0
+    """How many times its start that figure may end at."""
+    momentum = 0.9
+
+    def __init__(self, model: Model, settings: Training, config: Config, ranks: Ranks) -> None:
+        model.network.to(ranks.device).recompute = config.compute.recompute
+        self.model, self.network, self.settings = model, model.network, settings
+        self.seed, self.ranks = config.seed, ranks
+        self.micro_batch = config.compute.micro_batch or (
+            _cpu_micro_batch(model) if model.network.device.type == "cpu" else None
+        )
+        muon = self.network.products() if settings.muon_lr else []
+        self.optimiser = Optimiser(self.network, ranks, settings.weight_decay, self.momentum, muon)
+
+    def begin(self) -> None:  # noqa: B027
+        """Work before the first step. A resumed run finds the result in its `state`."""
+
+    @abstractmethod
+    def batch(self, step: int) -> Batch:
+        """This rank's rows of the step's global batch, on the CPU. It runs ahead of time, on another thread."""
+
+    @abstractmethod
+    def loss(self, batch: Batch) -> Tensor:
+        """The mean over some rows."""
+
+    def step(self, step: int, batch: Batch) -> Figures:
+        """Change the weights. Each figure is this rank's term of a sum over ranks."""
+        figures = self.backward(batch)
+        return figures | self.apply(step)
+
+    @abstractmethod
+    def validate(self, model: Model) -> dict[str, float]: ...
+
+    def state(self) -> dict[str, Stateful]:
+        return {"network": self.network, "optimiser": self.optimiser}
+
+    def backward(self, batch: Batch) -> Figures:
+        figures: Figures = defaultdict(float)
+        for share, part in self.parts(batch):
+            with self.ranks.autocast():
+                loss = share * self.loss(part)
+            loss.backward()
+            figures["loss"] += loss.detach()
+        return figures
+
+    def apply(self, step: int) -> Figures:
+        settings, factor = self.settings, rate_factor(self.settings, step)
+        norm = self.optimiser.step(factor * settings.lr, settings.clip, factor * (settings.muon_lr or 0))
+        return self.once(gradient_norm=norm, lr=factor * settings.lr)
+
+    def once(self, **figures: Tensor | float) -> Figures:
+        """Figures that all ranks hold alike, as terms of a sum."""
+        return dict(figures) if self.ranks.first else {}
+
+    @property
+    def rows(self) -> slice:
+        """This rank's part of a global batch."""
+        share = self.ranks.share(self.settings.batch_size, self.unit)
+        return slice(share.start, share.stop)
+
+    def indices(self, step: int, count: int) -> np.ndarray:
+        return batch_indices(self.seed, step, self.settings.batch_size, count)[self.rows]
+
+    def parts(self, batch: Batch) -> Iterator[tuple[float, Batch]]:
+        """Micro-batches on the device, each with its share of the global batch."""
+        count = self.rows.stop - self.rows.start
+        size = max(1, (self.micro_batch or count) // self.unit) * self.unit
+        for start in range(0, count, size):
+            part = {name: rows[start : start + size].to(self.ranks.device) for name, rows in batch.items()}
+            yield min(size, count - start) / self.settings.batch_size, part
+
+
+def _cpu_micro_batch(model: Model) -> int:
+    blocks = len(model.context.blocks(model.schedule)) if model.is_student else model.grid.patches
+    size = model.network.size
+    return max(1, CPU_ACTIVATIONS // (blocks * model.grid.patch_tokens * size.width * size.depth))

@@ -1,0 +1,144 @@
+import csv
+import io
+import re
+import statistics
+import threading
+from base64 import b64decode
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+from mlflow import MlflowClient
+from PIL import Image
+
+from xyzflow.models.model import Model
+from xyzflow.pipeline.commands.clean import unused
+from xyzflow.pipeline.errors import PipelineError
+from xyzflow.pipeline.job import Job
+from xyzflow.pipeline.reporting.animation import denoising
+from xyzflow.pipeline.reporting.pictures import enlarged, picture_grid
+from xyzflow.pipeline.reporting.results import Results
+from xyzflow.pipeline.runner import run_stage, standings
+from xyzflow.pipeline.sweep import cell_results
+from xyzflow.pipeline.sweep.cells import Sweep
+from xyzflow.pipeline.sweep.definition import Row, Study
+from xyzflow.pipeline.sweep.summary import Line, Summary
+from xyzflow.pipeline.sweep.worker import Worker
+from xyzflow.pipeline.tracking import connect
+
+ODD = "=1+1 <script>$x^$"
+STUDY = f"""
+probes: true
+set: {{model: regression}}
+rows:
+  "{ODD}": {{student.own_history: false}}
+  plain:
+"""
+
+
+@pytest.fixture
+def sweep(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(cell_results, "CONTEXTS", 4)
+    (tmp_path / "mine.yaml").write_text(STUDY)
+    return Sweep.open(Job.open("smoke", str(trained)), str(tmp_path / "mine.yaml"))
+
+
+def table(sweep, name):
+    return list(csv.DictReader(io.StringIO(sweep.artifact().folder.read(name).decode("utf-8-sig"))))
+
+
+def test_a_failed_cell_loses_no_other_and_a_rerun_makes_only_what_is_missing(sweep):
+    ran, failing = [], True
+
+    def launch(stage, job):
+        ran.append((stage, job.config.student.own_history))
+        if stage == "distill" and failing:
+            raise RuntimeError("the power failed")
+        run_stage(stage, job)
+
+    with pytest.raises(PipelineError, match=r"(?s)1 of 2 cells failed.*the power failed"):
+        Worker(sweep, launch).run()
+    assert ran == [("distill", False), ("evaluate", True)]
+    assert [bool(row["frechet_distance"]) for row in table(sweep, "cells.csv")] == [False, True]
+    assert (sweep.artifact().status().state, sweep.artifact().status().error) == ("failed", "1 of 2 cells failed.")
+
+    ran, failing = [], False
+    printed = Worker(sweep, launch).run()
+    assert ran == [("distill", False), ("evaluate", False)] and sweep.artifact().status().state == "complete"
+
+    odd, plain = table(sweep, "cells.csv")
+    own = standings(sweep.cells[1].job)["evaluate"].artifact.folder.read_json("results.json")["rows"][0]["metrics"]
+    assert float(plain["frechet_distance"]) == own["frechet_distance"] != float(odd["frechet_distance"])
+    assert f"{own['frechet_distance']:.2f}" in printed and float(plain["straightness/patch 4"]) > 0
+    assert odd["row"] == f"'{ODD}" and [row["student.own_history"] for row in (odd, plain)] == ["False", "True"]
+
+    page = sweep.artifact().folder.read("report.html").decode()
+    assert "<script" not in page and "&lt;script&gt;" in page
+    pictures = [Image.open(io.BytesIO(b64decode(it.partition(",")[2]))) for it in re.findall(r'src="(.*?)"', page)]
+    assert [picture.format for picture in pictures] == ["PNG"] * 4 + ["GIF"]
+
+    client = MlflowClient(connect(sweep.job.workdir))
+    parent = client.get_run(sweep.artifact().manifest().info["mlflow_run"]).info
+    children = client.search_runs([parent.experiment_id], f"tags.`mlflow.parentRunId` = '{parent.run_id}'")
+    distances = {run.info.run_name: run.data.metrics["frechet_distance"] for run in children}
+    assert parent.status == "FINISHED" and len(children) == 2
+    assert distances["plain, seed 0"] == own["frechet_distance"]
+
+    assert "sweep" in [artifact.stage for artifact, *_ in unused([sweep.job])]
+    assert {artifact.stage for artifact, *_ in unused([sweep.job], [sweep])} <= {"features"}
+
+
+def test_a_worker_passes_over_what_another_holds_and_takes_it_when_that_one_is_gone(sweep):
+    held = standings(sweep.cells[0].job, "distill")["distill"].artifact.claim("sweep")
+    assert held.__enter__()
+    ran = []
+
+    def launch(stage, job):
+        ran.append((stage, job.config.student.own_history))
+        if len(ran) == 1:
+            threading.Timer(0.5, held.__exit__, (None, None, None)).start()
+        run_stage(stage, job)
+
+    Worker(sweep, launch).run()
+    assert ran == [("evaluate", True), ("distill", False), ("evaluate", False)]
+
+
+def test_a_row_sampled_at_another_schedule_shows_no_error_of_the_trained_one(trained, tmp_path):
+    (tmp_path / "other.yaml").write_text("grid: {evaluate.schedule: [[5, 4, 3, 2], [1, 1, 1, 1]]}")
+    sweep = Sweep.open(Job.open("smoke", str(trained)), str(tmp_path / "other.yaml"))
+    assert Worker(sweep, run_stage).run().count("not trained for this schedule") == 1
+    assert [(row["steps"], bool(row["rollout_error"])) for row in table(sweep, "cells.csv")] == [
+        ("14", True),
+        ("4", False),
+    ]
+
+
+def test_a_row_shows_the_mean_and_deviation_of_its_seeds():
+    values = [1.0, 2.0, 6.0]
+    line = Line(None, [], [cell_results.Reading("", None, 14, {"recall": value}, b"", {}) for value in values])
+    assert line.shown("recall", "{:.3f}") == f"3.000 ± {statistics.stdev(values):.3f}" == "3.000 ± 2.646"
+
+
+def test_a_row_is_best_within_some_time_only_if_no_faster_one_is_better():
+    figures = {"slow": (9, 1), "slow and poor": (8, 3), "fast": (1, 4), "middling": (2, 2)}
+    results = Results("classifier", "FD", "digits", [SimpleNamespace(samples=8)], None, [], "a CPU")
+    cells = [SimpleNamespace(name=name, row=Row(name)) for name in figures]
+    found = {
+        name: cell_results.Reading(
+            "", results, 1, {"seconds_per_image": seconds, "frechet_distance": distance}, b"", {}
+        )
+        for name, (seconds, distance) in figures.items()
+    }
+    sweep = SimpleNamespace(cells=cells, study=Study("any", [cell.row for cell in cells]))
+    assert [row[0] for row in Summary(sweep, found, {}).budget_grid()[1:]] == ["fast", "middling", "slow"]
+    found["fast"] = replace(found["fast"], results=replace(results, extractor="another"))
+    assert Summary(sweep, found, {}).budget_grid() == []
+
+
+def test_the_animation_has_a_frame_for_each_step_and_ends_on_the_samples(trained):
+    model = Model.load(next(trained.glob("distill/*")))
+    animation = Image.open(io.BytesIO(denoising(model, [3, 7], seed=5)))
+    assert animation.n_frames == 1 + 14 + 1
+    animation.seek(15)
+    expected = picture_grid(enlarged(model.sample([3, 7], seed=5), 64))
+    assert animation.convert("RGB").crop((0, 0, *expected.size)).tobytes() == expected.tobytes()

@@ -1,0 +1,198 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import xyzflow
+from xyzflow.flows.launch import launch
+from xyzflow.models.errors import ModelError
+from xyzflow.pipeline.errors import PipelineError
+from xyzflow.pipeline.job import Job
+from xyzflow.pipeline.runner import run_stage, standings
+from xyzflow.pipeline.training.objectives.base import Objective
+from xyzflow.pipeline.training.objectives.fine_tuning import FineTuning
+from xyzflow.pipeline.training.objectives.regression import Regression
+from xyzflow.pipeline.training.seeding import seeded
+from xyzflow.storage.checkpoints import Checkpoints
+from xyzflow.storage.folder import Folder
+
+TRAINERS = ["teacher", "distill", "adversarial"]
+
+
+def job(workdir, *overrides):
+    return Job.open("smoke", str(workdir), overrides)
+
+
+def artifact(workdir, stage, *overrides):
+    return standings(job(workdir, *overrides), stage)[stage].artifact
+
+
+def last_checkpoint(path):
+    checkpoint = Checkpoints(Folder(str(path)) / "checkpoints").latest()
+    return checkpoint._replace(tensors={name: tensor.clone() for name, tensor in checkpoint.tensors.items()})
+
+
+def forget(workdir, stage):
+    """Remove a finished stage, and return its last checkpoint: weights, average, optimisers and heads."""
+    checkpoint = last_checkpoint(artifact(workdir, stage).folder)
+    shutil.rmtree(workdir / stage)
+    return checkpoint
+
+
+def assert_identical(path, expected):
+    torch.testing.assert_close(last_checkpoint(path).tensors, expected.tensors, rtol=0, atol=0)
+
+
+def assert_close(path, expected):
+    got = last_checkpoint(path)
+    for name, tensor in expected.tensors.items():
+        if name.startswith(("network/", "average/", "heads/", "population/", "populations/", "sorter/")):
+            assert (got.tensors[name] - tensor).norm() <= 2e-3 * tensor.norm() + 1e-6, name
+    for (_, ours), (_, theirs) in zip(got.meta["curves"], expected.meta["curves"], strict=True):
+        for name in {"loss", "gradient_norm", "adversarial_weight", "held_out_loss"} & set(theirs):
+            assert ours[name] == pytest.approx(theirs[name], rel=5e-3), name
+
+
+@pytest.mark.parametrize("stage", TRAINERS)
+def test_raising_the_steps_continues_to_the_weights_of_an_unbroken_run(trained, stage, monkeypatch):
+    expected = forget(trained, stage)
+    short = Path(run_stage(stage, job(trained, f"{stage}.steps=4")).path)
+    kept, steps, apply = (short / "model.safetensors").read_bytes(), [], Objective.apply
+    monkeypatch.setattr(Objective, "apply", lambda self, step: steps.append(step) or apply(self, step))
+    assert_identical(run_stage(stage, job(trained)).path, expected)
+    assert steps == list(range(4, expected.step))
+    assert (short / "model.safetensors").read_bytes() == kept
+
+
+@pytest.mark.parametrize("stage", TRAINERS)
+def test_gradient_accumulation_and_recomputing_change_only_the_rounding(trained, stage):
+    expected = forget(trained, stage)
+    assert_close(run_stage(stage, job(trained, "compute.micro_batch=5", "compute.recompute=true")).path, expected)
+
+
+@pytest.mark.parametrize("stage", TRAINERS)
+def test_two_processes_take_over_from_one_and_reach_the_same_weights(trained, stage):
+    expected = forget(trained, stage)
+    run_stage(stage, job(trained, f"{stage}.steps={3 if stage == 'adversarial' else 5}"))
+    assert_close(launch(stage, job(trained, "compute.processes=2")).path, expected)
+
+
+@pytest.fixture
+def perceptual(tmp_path):
+    """The settings of the perceptual loss with Muon, and a small ResNet of random weights."""
+    from transformers import ResNetConfig, ResNetModel
+
+    with seeded(0):
+        design = ResNetConfig(embedding_size=4, hidden_sizes=[4, 8, 8], depths=[1, 1, 1], layer_type="basic")
+        ResNetModel(design).save_pretrained(tmp_path / "resnet")
+    return "adversarial.loss=perceptual", f"adversarial.resnet={tmp_path / 'resnet'}", "adversarial.muon_lr=2e-3"
+
+
+@pytest.mark.parametrize("loss", ["frechet", "perceptual"])
+def test_a_matching_loss_resumes_exactly_and_on_two_processes(trained, loss, request):
+    settings = request.getfixturevalue(loss) if loss == "perceptual" else ["adversarial.loss=frechet"]
+    expected = last_checkpoint(run_stage("adversarial", job(trained, *settings)).path)
+    for processes, compare in (1, assert_identical), (2, assert_close):
+        shutil.rmtree(trained / "adversarial")
+        run_stage("adversarial", job(trained, *settings, "adversarial.steps=3"))
+        compare(launch("adversarial", job(trained, *settings, f"compute.processes={processes}")).path, expected)
+
+
+def test_the_perceptual_loss_learns_alike_however_the_work_is_shared(trained, perceptual):
+    expected = last_checkpoint(run_stage("adversarial", job(trained, *perceptual)).path)
+    distances = [row["validation_distance"] for _, row in expected.meta["curves"] if "validation_distance" in row]
+    assert distances == sorted(set(distances), reverse=True)
+    student = xyzflow.load(artifact(trained, "adversarial", *perceptual).folder.path)
+    assert student.sample_latents([3], torch.full((1, 1, 8, 8), 9.0)).abs().max() == 1
+    shutil.rmtree(trained / "adversarial")
+    shared = job(trained, *perceptual, "compute.processes=2", "compute.micro_batch=3", "compute.recompute=true")
+    assert_close(launch("adversarial", shared).path, expected)
+
+
+def test_a_fine_tuning_is_known_by_its_resnets_content_and_the_keys_that_it_uses(trained, perceptual, tmp_path):
+    def key(*more):
+        return artifact(trained, "adversarial", *perceptual, *more).key
+
+    copy = Path(shutil.copytree(tmp_path / "resnet", tmp_path / "copy"))
+    assert key(f"adversarial.resnet={copy}", "adversarial.weight=3") == key()
+    weights = {name: 2 * weight for name, weight in load_file(copy / "model.safetensors").items()}
+    save_file(weights, copy / "model.safetensors")
+    assert key(f"adversarial.resnet={copy}") != key()
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json"])
+def test_a_cut_resnet_is_refused_before_any_stage_runs(tmp_path, perceptual, file):
+    path = tmp_path / "resnet" / file
+    path.write_bytes(path.read_bytes()[:-50])
+    with pytest.raises(ModelError, match=r"adversarial\.resnet: .* is damaged"):
+        run_stage("adversarial", job(tmp_path / "work", *perceptual), with_inputs=True)
+    assert not list(tmp_path.rglob("manifest.json"))
+
+
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(trained, caplog):
+    expected = forget(trained, "distill")
+    short = Path(run_stage("distill", job(trained, "distill.steps=10")).path)
+    next(short.glob("checkpoints/step-*10/*.safetensors")).write_bytes(b"")
+    assert_identical(run_stage("distill", job(trained)).path, expected)
+    assert "Falling back to step 5" in caplog.text
+
+
+def test_a_nan_loss_stops_before_a_checkpoint_is_spoilt(trained, monkeypatch):
+    expected, loss, calls = forget(trained, "distill"), Regression.loss, iter(range(1, 100))
+    with monkeypatch.context() as patch:
+        patch.setattr(Regression, "loss", lambda *given: loss(*given) * (torch.nan if next(calls) == 10 else 1))
+        with pytest.raises(PipelineError, match="diverged at step 10"):
+            run_stage("distill", job(trained))
+    assert artifact(trained, "distill").status().state == "failed"
+    assert last_checkpoint(artifact(trained, "distill").folder).step == 5
+    assert_identical(run_stage("distill", job(trained)).path, expected)
+
+
+def test_a_collapsing_gan_costs_nothing(trained, monkeypatch):
+    step = FineTuning.step
+
+    def collapse(self, *given):
+        self.network.output.bias.data.add_(1)
+        return step(self, *given)
+
+    monkeypatch.setattr(FineTuning, "step", collapse)
+    path = Path(run_stage("adversarial", job(trained, "adversarial.weight=5")).path)
+    start = load_file(artifact(trained, "distill").folder.path / "model.safetensors")
+    torch.testing.assert_close(load_file(path / "model.safetensors"), start, rtol=0, atol=0)
+    assert json.loads((path / "manifest.json").read_bytes())["info"]["step"] == 0
+
+
+def test_the_adversarial_loss_waits_for_its_start_step(trained):
+    curves = last_checkpoint(artifact(trained, "adversarial").folder).meta["curves"]
+    weights = [row["adversarial_weight"] for _, row in curves if "adversarial_weight" in row]
+    assert weights[:2] == [0, 0]
+    assert min(weights[2:]) > 0
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)
+def test_a_stopped_process_goes_on_to_the_weights_of_an_unbroken_run(trained, how):
+    long = job(trained, "distill.steps=120", "distill.validate_every=1000", "distill.checkpoint_every=7")
+    expected = last_checkpoint(path := run_stage("distill", long).path)
+    shutil.rmtree(trained / "distill")
+    work = standings(long, "distill")["distill"].artifact
+    command = [sys.executable, "-m", "xyzflow", "distill", *long.arguments()]
+    terminal = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}  # a background job ignores it
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **terminal) as process:
+        while work.status().done == 0:
+            assert process.poll() is None
+            time.sleep(0.01)
+        assert work.status().state == "running"
+        process.send_signal(how)
+        said = process.stderr.read()
+    assert process.returncode == (-9 if how == signal.SIGKILL else 128 + how)
+    assert (f"stopped at step {last_checkpoint(path).step}," in said) == (how != signal.SIGKILL)
+    assert work.status().state == "partial"
+    assert 0 < last_checkpoint(path).step < 120
+    assert_identical(run_stage("distill", long).path, expected)
