@@ -29,16 +29,23 @@ for _name, _value in _NO_TELEMETRY.items():
     os.environ.setdefault(_name, _value)
 
 
-def load(path: str | os.PathLike[str], device: str | torch.device = "cpu", dtype: torch.dtype | None = None) -> Model:
+def load(
+    path: str | os.PathLike[str],
+    device: str | torch.device = "cpu",
+    dtype: torch.dtype | None = None,
+    *,
+    trust_remote_code: bool = False,
+) -> Model:
     """Open a student or a patch-wise teacher: a MODEL or an export, by folder, URL or hub name.
 
-    `dtype` is that of the network's weights, float32 unless given.
+    `dtype` is that of the network's weights, float32 unless given. A model with a network of a user's own holds
+    code, which runs only with `trust_remote_code`.
     """
     from .models.model import Model
 
     if "://" not in os.fspath(path):
-        return Model.load(path).to(device, dtype)
+        return Model.load(path, trust_remote_code is True).to(device, dtype)
     from .pipeline.model_source import reachable
 
     with reachable(path) as source:
-        return Model.load(source).to(device, dtype)
+        return Model.load(source, trust_remote_code is True).to(device, dtype)

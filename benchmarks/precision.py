@@ -11,8 +11,7 @@ import numpy as np
 import torch
 
 import xyzflow
-from xyzflow.models.fast.hardware import best_device
-from xyzflow.models.networks.precision import EIGHT_BITS
+from xyzflow.models.fast.hardware import EIGHT_BITS, best_device
 from xyzflow.pipeline.commands.score import score
 
 

@@ -53,6 +53,7 @@ class XYZFlowTransformer(Transformer, ModelMixin, ConfigMixin):
     ) -> None:
         record = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         dimensions, layout, description = from_record(record, "The transformer's config.json")
+        assert dimensions is not None
         default = torch.get_default_dtype()
         torch.set_default_dtype(torch.float32)  # diffusers builds under `torch_dtype`, too coarse for rotary angles
         try:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import mse_loss, relu
 
 from .context import Context
-from .networks.mask import masked_pass, patch_causal_pass
+from .networks.base import Network
 from .networks.transformer import Transformer
 from .sampling import Trajectory, gather, result
 from .schedule import Schedule
@@ -14,7 +14,7 @@ from .schedule import Schedule
 def flow_matching_loss(network: Transformer, data: Tensor, noise: Tensor, labels: Tensor, times: Tensor) -> Tensor:
     """The teacher's loss. `data` and `noise` are (batch, patch, token, channel), `times` is (batch, patch)."""
     states = torch.lerp(data, noise, times[..., None, None])
-    return mse_loss(patch_causal_pass(network, states, labels, times), noise - data)
+    return mse_loss(network.teacher_pass(states, labels, times), noise - data)
 
 
 def next_shortcut_loss(velocity: Tensor, states: Tensor, targets: Tensor, dt: Tensor) -> Tensor:
@@ -23,15 +23,13 @@ def next_shortcut_loss(velocity: Tensor, states: Tensor, targets: Tensor, dt: Te
 
 
 def regression_loss(
-    network: Transformer, trajectory: Trajectory, labels: Tensor, schedule: Schedule, context: Context
+    network: Network, trajectory: Trajectory, labels: Tensor, schedule: Schedule, context: Context
 ) -> Tensor:
     """Eq. 8 on every step of a teacher's trajectory, in one masked pass."""
     return next_shortcut_loss(*_steps(network, trajectory, labels, schedule, context))
 
 
-def retraced(
-    network: Transformer, trajectory: Trajectory, labels: Tensor, schedule: Schedule, context: Context
-) -> Tensor:
+def retraced(network: Network, trajectory: Trajectory, labels: Tensor, schedule: Schedule, context: Context) -> Tensor:
     """The result of the network's own `trajectory`, with a gradient through every step's velocity.
 
     The states that the network reads count as constants, so one masked pass serves for the whole rollout.
@@ -42,7 +40,7 @@ def retraced(
 
 
 def _steps(
-    network: Transformer, trajectory: Trajectory, labels: Tensor, schedule: Schedule, context: Context
+    network: Network, trajectory: Trajectory, labels: Tensor, schedule: Schedule, context: Context
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For every step: the network's velocity, the state, the next state, and the change in time."""
     blocks = context.blocks(schedule)
@@ -52,7 +50,7 @@ def _steps(
     dt = torch.tensor([block.time(schedule) for block in following], device=labels.device) - times[moving]
 
     states = gather(trajectory, blocks)
-    velocity = masked_pass(network, states, labels, times, blocks, context, steps=schedule.steps)
+    velocity = network.velocities(states, labels, blocks, schedule, context)
     return velocity[:, moving], states[:, moving], gather(trajectory, following), dt[:, None, None]
 
 
@@ -65,5 +63,5 @@ def generator_hinge_loss(fake_logits: Tensor) -> Tensor:
 
 
 def adaptive_weight(regression_gradient: Tensor, adversarial_gradient: Tensor) -> Tensor:
-    """The factor that makes the adversarial loss pull on the output layer as hard as the regression loss does."""
+    """The factor that gives both losses gradients of the same norm at the output layer."""
     return (regression_gradient.norm() / (adversarial_gradient.norm() + 1e-4)).clamp(0, 1e4)

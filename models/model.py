@@ -1,4 +1,4 @@
-"""A network with all that it needs to draw images."""
+"""A network with all that it needs to generate images."""
 
 import os
 import warnings
@@ -14,13 +14,11 @@ from .arguments import numbers, whole_number
 from .autoencoder import Autoencoder, to_uint8
 from .context import Context
 from .errors import ModelError
-from .files.model_folder import Description, read_model, write_model
+from .files.model_folder import Description, StoredModel, write_model
 from .grid import Grid
 from .labels import Labels, label_indices
+from .networks.base import Network
 from .networks.plan import plan
-from .networks.precision import place
-from .networks.sampler import draw, release
-from .networks.transformer import Transformer
 from .noise import starting_noise
 from .sampling import Trajectory, result
 from .schedule import Schedule
@@ -36,7 +34,7 @@ BATCH_TOKENS = 16384
 class Model:
     """A student, or a patch-wise teacher."""
 
-    network: Transformer
+    network: Network
     schedule: Schedule
     context: Context
     classes: tuple[str, ...]
@@ -65,16 +63,18 @@ class Model:
         return Description(*(getattr(self, field) for field in Description._fields))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        return cls(**read_model(path))
+    def load(cls, path: str | os.PathLike[str], plugin: bool | str = False) -> Self:
+        """A network of a user's own is built by `plugin`: a `FILE.py:function`, or True to run the model's code."""
+        stored = StoredModel.open(path)
+        network, autoencoder = stored.network(plugin), stored.autoencoder()
+        decoder = Autoencoder.of(autoencoder) if autoencoder else None
+        return cls(network, autoencoder=decoder, **stored.description._asdict())
 
     def save(self, folder: Path) -> None:
         write_model(folder, self.network, self.description, self.autoencoder)
 
     def to(self, device: str | torch.device, dtype: torch.dtype | None = None) -> Self:
-        """With `torch.int8` or `torch.float8_e4m3fn`, only the layers' large products are in 8 bits."""
-        release(self.network)
-        dtype = place(self.network, torch.device(device), dtype)
+        dtype = self.network.place(torch.device(device), dtype)
         if self.autoencoder is not None:
             self.autoencoder.to(device, dtype)
         return self
@@ -133,7 +133,7 @@ class Model:
         """Every state of one batch."""
         calls, weights = plan(self.schedule_of(schedule), self.context), self._guidance(guidance)
         device = self.network.device
-        return draw(self.network, calls, self.grid.split(noise.to(device)), labels.to(device), weights)
+        return self.network.sample(calls, self.grid.split(noise.to(device)), labels.to(device), weights)
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
@@ -164,7 +164,7 @@ class Model:
         schedule = self.schedule_of(asked)
         if trained and schedule.steps not in trained:
             known = " and ".join(",".join(map(str, steps)) for steps in trained)
-            if self.network.step_embedding is not None and not self.more_schedules:
+            if self.network.record().get("has_step_embedding") and not self.more_schedules:
                 known += " and for further schedules that it does not record"
             warnings.warn(
                 f"Sampling at {schedule}, {sum(schedule.steps)} steps in all, but this student was trained for "

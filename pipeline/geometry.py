@@ -13,6 +13,7 @@ from ..models.schedule import progressive
 from ..models.teachers.opening import TeacherFacts, describe_teacher
 from .config.schema import Config
 from .errors import PipelineError
+from .training.losses.table import loss_named
 
 MAX_SEQUENCE = 32_768
 """Tokens in one training pass. The paper's has 1,088."""
@@ -29,7 +30,7 @@ class Space:
 
 @dataclass(frozen=True)
 class StudentDesign:
-    size: Size
+    size: Size | None  # a network of the user's own has none
     grid: Grid
     context: Context
     start: str  # "teacher", "scratch" or a MODEL
@@ -47,7 +48,7 @@ def why_not_fine_tuned(config: Config) -> str | None:
     if config.data.source is None:
         return "there is no real data to train against (data.source is not set)"
     teacher = outside_teacher(config)
-    if teacher is None or teacher.lends_features or config.adversarial.loss == "perceptual":
+    if teacher is None or teacher.lends_features or not loss_named(config.adversarial.loss).needs_teacher_features:
         return None
     return "the teacher lends no features to the discriminator (add `features`, or set adversarial.loss=perceptual)"
 
@@ -120,16 +121,15 @@ def uneven_steps(config: Config, steps: int) -> dict[str, bool]:
 
 def student_design(config: Config) -> StudentDesign:
     student, teacher, shape = config.student, teacher_network(config), space(config).shape
-    start = student.init_from
-    if start in (None, "teacher", "scratch"):
-        origin = teacher
-    else:
+    start, own = student.init_from, student.network != "transformer"
+    origin: tuple[Size | None, Grid] | None = teacher
+    if start not in (None, "teacher", "scratch"):
         stored = StoredModel.open(str(start))
         origin = stored.size, stored.grid
-    if student.size is None and origin is None:
+    size = None if own else student.size.size() if student.size else origin[0] if origin else None
+    if size is None and not own:
         raise PipelineError("This teacher's weights cannot start a student. Set student.size, such as B.")
 
-    size = student.size.size() if student.size else origin[0]  # type: ignore[index]
     token = student.token or (origin[1].token if origin else 1)
     cell = student.cell or (teacher[1].cell if teacher and teacher[1].token == token else None)
     grid = _grid("student", shape, cell, token)
@@ -138,8 +138,8 @@ def student_design(config: Config) -> StudentDesign:
         start = "teacher" if fits else "scratch"
     if start != "scratch" and not fits:
         raise PipelineError(
-            f"student.init_from {start} has another size, token or latent than the student. "
-            "Leave student.size and student.token out, or set student.init_from=scratch."
+            f"student.init_from {start} has {'another network' if own else 'another size'}, token or latent than the "
+            "student. Leave student.size and student.token out, or set student.init_from=scratch."
         )
     if len(student.schedule) != grid.patches:
         fitting = ",".join(map(str, progressive(grid.patches, student.schedule[0], least=min(student.schedule))))
@@ -155,7 +155,7 @@ def student_design(config: Config) -> StudentDesign:
     prefix = (not same_patches and grid.patches > 1) if student.noise_prefix is None else student.noise_prefix
     blocks = max(map(sum, student.schedules)) + grid.patches * (1 + prefix) - 1
     _check_sequence(blocks * grid.patch_tokens, "Shorten student.schedule, or raise student.token.")
-    bias = student.history_bias if student.own_history or student.patch_history else None
+    bias = student.history_bias if not own and (student.own_history or student.patch_history) else None
     return StudentDesign(size, grid, Context(student.own_history, student.patch_history, prefix), start, bias)
 
 
@@ -164,9 +164,9 @@ def parameter_count(size: Size) -> int:
     return size.width * (size.depth * 18 * size.width + 3 * size.width + 2048)
 
 
-def training_bytes(size: Size) -> int:
+def training_bytes(parameters: int) -> int:
     """Three checkpoints at the moment of pruning, each with weights, average and Adam's moments; and two models."""
-    return 4 * parameter_count(size) * (3 * 4 + 2)
+    return 4 * parameters * (3 * 4 + 2)
 
 
 def default_cell(shape: tuple[int, int, int], token: int) -> int:

@@ -1,25 +1,48 @@
-"""Opening the models that earlier stages left."""
+"""The teacher and the student of a config: opened from an earlier stage, or built anew."""
 
 import json
 from typing import Any
 
+import torch
+
 from ..models.files.model_folder import DESCRIPTION
 from ..models.labels import misplaced, numbered
 from ..models.model import Model
+from ..models.networks.base import Network
+from ..models.networks.plugin import build_network
+from ..models.networks.transformer import Transformer
 from ..models.teachers.base import Teacher
 from ..models.teachers.opening import open_teacher
 from ..models.teachers.patchwise import PatchwiseTeacher
 from ..storage.artifacts import Artifact
 from .config.schema import Config
 from .errors import PipelineError
-from .geometry import outside_teacher
+from .geometry import outside_teacher, parameter_count, student_design
 from .sources import open_source
 from .sources.class_names import read_class_names
+from .training.seeding import seeded
 
 
-def load_model(artifact: Artifact) -> Model:
+def load_model(config: Config, artifact: Artifact) -> Model:
+    """A network of the user's own is built by the code that the config names, never by the work directory's copy."""
     with artifact.folder.local() as path:
-        return Model.load(path)
+        return Model.load(path, config.student.network)
+
+
+def student_network(config: Config) -> Network:
+    """With random weights, or on the meta device where it takes all of them from another model."""
+    student, design, classes = config.student, student_design(config), len(class_names(config))
+    several = len(student.schedules) > 1
+    with seeded(config.seed):
+        if design.size is None:
+            return build_network(student.network, student.options, design.grid, classes)
+        with torch.device("cpu" if design.start == "scratch" or several else "meta"):
+            return Transformer(design.size, design.grid, classes, design.history_bias is not None, several)
+
+
+def student_parameters(config: Config) -> int:
+    size = student_design(config).size
+    return parameter_count(size) if size else sum(weight.numel() for weight in student_network(config).parameters())
 
 
 def describe_anew(artifact: Artifact, **facts: Any) -> None:
@@ -35,7 +58,7 @@ def describe_anew(artifact: Artifact, **facts: Any) -> None:
 
 def load_teacher(config: Config, artifact: Artifact) -> Teacher:
     if config.teacher.source is None:
-        return PatchwiseTeacher(load_model(artifact))
+        return PatchwiseTeacher(load_model(config, artifact))
     return open_teacher(config.teacher.source, config.teacher.options)
 
 

@@ -22,6 +22,7 @@ def sample(
     repeat: Annotated[int, Option(min=1, max=1000, help="Images for each label.")] = 1,
     guidance: Annotated[str | None, Option(metavar="W", help="A teacher's: one number, or one a patch.")] = None,
     out: Annotated[Path, Option(help="The picture to write. A .gif shows every step.")] = Path("grid.png"),
+    trust: Annotated[bool, Option("--trust-remote-code", help="Run the code of a model's own network.")] = False,
 ) -> None:
     """Draw images into one picture."""
     from PIL import Image
@@ -37,7 +38,7 @@ def sample(
     from ..pipeline.reporting.pictures import picture_grid, showcase_labels, write_picture
 
     device = best_device()
-    loaded = load(model, device, best_dtype(device))
+    loaded = load(model, device, best_dtype(device), trust_remote_code=trust)
     require_images(loaded, model)
     if labels is None:
         asked, columns = showcase_labels(len(loaded.classes), loaded.image_size)

@@ -16,7 +16,7 @@ RESNET_SIDE = 64
 RESNET_STAGES = 2
 
 
-class Sorter(nn.Module):
+class AuxiliaryClassifier(nn.Module):
     """Learns to name an image's class and whether it is real, so its features see shapes and the teacher's faults."""
 
     def __init__(self, channels: int, side: int, classes: int) -> None:
@@ -39,7 +39,7 @@ class Sorter(nn.Module):
         return [*layers, leaky_relu(self.hidden(x.flatten(1)), SLOPE)[:, None]]
 
     def logits(self, pixels: Tensor) -> Tensor:
-        """The classes of real images, and then those of drawn ones."""
+        """The classes of real images, and then those of generated ones."""
         return self.output(self(pixels)[-1][:, 0])
 
 

@@ -1,17 +1,16 @@
-"""Matching one layer of features to real data's: each class's mean, and the covariance within classes.
+"""The Fréchet distance as a loss: statistics from a large running population of samples, gradients from the batch.
 
 Points are (image, position, width). Every position counts as a sample, so a small batch tells much about texture.
 """
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import one_hot
 
+from .frechet import frechet_distance
+
+RIDGE = 1e-4  # the features are whitened, so their variances are near 1
 DIMENSIONS = 96
-CLASS_RATE = 0.05  # what each image adds to its class's running mean
-DRIFT_RATE = 0.3  # what a step adds to all of them: a mean that lags behind the student makes it oscillate
-POINTS_PER_DIMENSION = 16  # behind the running covariance
-FASTEST = 0.4
 
 
 def class_moments(points: Tensor, labels: Tensor, classes: int) -> Tensor:
@@ -28,27 +27,68 @@ def class_statistics(moments: Tensor, classes: int) -> tuple[Tensor, Tensor, Ten
     return counts, means, (moments[:-classes, :-classes] - means.T @ sums) / counts.sum()
 
 
-class ClassPopulation(nn.Module):
-    """The running statistics of generated points, beside the real ones. After `fit` they are equal, with no loss."""
+class Population(nn.Module):
+    """The running means of the samples' classes, and their covariance within classes, beside those of real data."""
 
-    centre: Tensor
-    basis: Tensor
     target_means: Tensor
     target_root: Tensor
     means: Tensor
     covariance: Tensor
-    newcomers: Tensor
+    newcomers: Tensor  # the moments of this step's samples, about the running means
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        self.classes = classes
+        for name in "target_means", "means":
+            self.register_buffer(name, torch.zeros(classes, width).double())
+        for name in "target_root", "covariance":
+            self.register_buffer(name, torch.eye(width).double())
+        self.register_buffer("newcomers", torch.zeros(width + classes, width + classes).double(), persistent=False)
+
+    def start(self, means: Tensor, covariance: Tensor) -> None:
+        """Take real data's statistics as the target and as the samples' own, so that the loss starts at 0."""
+        self.means.copy_(self.target_means.copy_(means))
+        self.target_root.copy_(_power(self.covariance.copy_(covariance), 0.5))
+
+    def loss(self, points: Tensor, labels: Tensor) -> Tensor:
+        """The points' optimal transport cost from the samples' Gaussian to the real one, for each dimension.
+
+        Over the whole population this is the Fréchet distance, and so is its gradient. The points count from the next
+        `update`.
+        """
+        offsets = points.detach() - self.means[labels, None].to(points.dtype)
+        self.newcomers += class_moments(offsets, labels, self.classes)
+        root = self.target_root
+        moved = offsets @ (root @ _power(root @ self.covariance @ root, -0.5) @ root).to(points.dtype)
+        return (points - moved - self.target_means[labels, None].to(points.dtype)).square().mean()
+
+    def update(self, mean_rate: float, class_rate: float, covariance_rate: float) -> None:
+        """A step moves all means by `mean_rate`, and each image moves that of its own class by `class_rate` more."""
+        counts, offsets, _ = class_statistics(self.newcomers, self.classes)
+        images, width = float(counts.sum()), len(self.covariance)
+        drift = counts @ offsets / images
+        self.means += mean_rate * drift + (1 - (1 - class_rate) ** counts[:, None]) * (offsets - drift)
+        self.covariance.lerp_(self.newcomers[:width, :width] / images, covariance_rate)
+        self.newcomers.zero_()
+
+    def distance(self, moments: Tensor) -> float:
+        """The Fréchet distance, for each dimension, of points with these `class_moments`."""
+        counts, means, within = class_statistics(moments, self.classes)
+        apart, zero = counts @ (means - self.target_means).square().sum(1) / counts.sum(), torch.zeros_like(means[0])
+        return (float(apart) + frechet_distance(zero, within, zero, self.target_root @ self.target_root)) / len(zero)
+
+
+class LayerPopulation(Population):
+    """That of one layer's features, in their leading principal components."""
+
+    centre: Tensor
+    basis: Tensor
 
     def __init__(self, positions: int, width: int, classes: int) -> None:
-        super().__init__()
-        self.positions, self.classes, kept = positions, classes, min(width, DIMENSIONS)
+        super().__init__(min(width, DIMENSIONS), classes)
+        self.positions = positions
         self.register_buffer("centre", torch.zeros(width))
-        self.register_buffer("basis", torch.eye(width, kept))
-        for name in "target_means", "means":
-            self.register_buffer(name, torch.zeros(classes, kept).double())
-        for name in "target_root", "covariance":
-            self.register_buffer(name, torch.eye(kept).double())
-        self.register_buffer("newcomers", torch.zeros(kept + classes, kept + classes).double(), persistent=False)
+        self.register_buffer("basis", torch.eye(width, len(self.covariance)))
 
     def fit(self, moments: Tensor) -> None:
         """To the `class_moments` of real features.
@@ -65,85 +105,12 @@ class ClassPopulation(nn.Module):
         basis = axes * scales / (variances * scales**2).mean().sqrt()
         self.centre.copy_(centre)
         self.basis.copy_(basis)
-        self.means.copy_(self.target_means.copy_(means @ basis))
-        self.target_root.copy_(power(self.covariance.copy_(basis.T @ within @ basis), 0.5))
+        self.start(means @ basis, basis.T @ within @ basis)
 
     def project(self, features: Tensor) -> Tensor:
         return (features.float() - self.centre) @ self.basis
 
-    def loss(self, points: Tensor, labels: Tensor) -> Tensor:
-        """The mean squared way to where optimal transport takes each point. They count from the next `update`."""
-        offsets = points.detach() - self.means[labels, None].to(points.dtype)
-        self.newcomers += class_moments(offsets, labels, self.classes)
-        moved = offsets @ transport(self.covariance, self.target_root).to(points.dtype)
-        return (points - moved - self.target_means[labels, None].to(points.dtype)).square().mean()
 
-    def update(self) -> None:
-        counts, offsets, _ = class_statistics(self.newcomers, self.classes)
-        images, width = float(counts.sum()), len(self.covariance)
-        drift = counts @ offsets / images
-        self.means += DRIFT_RATE * drift + (1 - (1 - CLASS_RATE) ** counts[:, None]) * (offsets - drift)
-        rate = min(FASTEST, images * self.positions / (POINTS_PER_DIMENSION * width))
-        self.covariance.lerp_(self.newcomers[:width, :width] / images, rate)
-        self.newcomers.zero_()
-
-    def distance(self, moments: Tensor) -> float:
-        """The Fréchet distance, for each dimension, of projected points with these `class_moments`."""
-        counts, means, within = class_statistics(moments, self.classes)
-        root = self.target_root
-        cross = torch.linalg.eigvalsh(root @ within @ root).clamp_min(0).sqrt().sum()
-        apart = counts @ (means - self.target_means).square().sum(1) / counts.sum()
-        return float(apart + within.trace() + root.square().sum() - 2 * cross) / len(root)
-
-
-RIDGE = 1e-4  # the features are whitened, so their variances are near 1
-
-
-class Population(nn.Module):
-    """The running moments of generated points, beside the real ones. It starts as the real ones, with no loss.
-
-    Moments are those of [point, 1], so one matrix holds the second moment and the mean.
-    """
-
-    target_mean: Tensor
-    target_root: Tensor
-    moments: Tensor
-    newcomers: Tensor
-
-    def __init__(self, mean: Tensor, covariance: Tensor, decay: float) -> None:
-        super().__init__()
-        self.decay = decay
-        extended = pad(mean.double(), (0, 1), value=1.0)
-        self.register_buffer("moments", pad(covariance.double(), (0, 1, 0, 1)) + extended.outer(extended))
-        self.register_buffer("newcomers", torch.zeros_like(self.moments), persistent=False)
-        self.register_buffer("target_mean", mean.double(), persistent=False)
-        self.register_buffer("target_root", power(covariance.double(), 0.5), persistent=False)
-
-    def loss(self, points: Tensor) -> Tensor:
-        """The mean squared way to where optimal transport between the two Gaussians takes each point.
-
-        Over the whole population this is the Fréchet distance, and so is its gradient.
-        """
-        mean = self.moments[-1, :-1]
-        covariance = self.moments[:-1, :-1] - mean.outer(mean)
-        goal = (points.detach().double() - mean) @ transport(covariance, self.target_root) + self.target_mean
-        return (points - goal.to(points.dtype)).square().sum(1).mean()
-
-    def add(self, points: Tensor, share: float) -> None:
-        """These points are `share` of the step's batch. They count from the next `update`."""
-        extended = pad(points.detach().double(), (0, 1), value=1.0)
-        self.newcomers += share * extended.T @ extended / len(points)
-
-    def update(self) -> None:
-        self.moments.lerp_(self.newcomers, 1 - self.decay)
-        self.newcomers.zero_()
-
-
-def transport(covariance: Tensor, target_root: Tensor) -> Tensor:
-    """The linear map that gives centred points the target's covariance, and moves them least."""
-    return target_root @ power(target_root @ covariance @ target_root, -0.5) @ target_root
-
-
-def power(matrix: Tensor, exponent: float) -> Tensor:
+def _power(matrix: Tensor, exponent: float) -> Tensor:
     values, vectors = torch.linalg.eigh(matrix)
     return vectors * values.clamp_min(RIDGE) ** exponent @ vectors.T

@@ -13,6 +13,7 @@ from torch import Tensor
 log = logging.getLogger(__name__)
 
 TUNED_CUDA = "XYZFLOW_TUNED_CUDA"
+EIGHT_BITS = {"cpu": torch.int8, "cuda": torch.float8_e4m3fn}
 
 
 def best_device() -> torch.device:
@@ -105,7 +106,10 @@ LARGEST_KEPT = 32 * 2**20  # the most that glibc allows
 
 @cache
 def keep_freed_memory() -> None:
-    """As CUDA's caching allocator does. The user's own MALLOC_TRIM_THRESHOLD_ wins."""
+    """glibc hands large freed blocks back to the kernel, and the next layer then pays a page fault for every 4 KB.
+
+    The user's own MALLOC_TRIM_THRESHOLD_ wins.
+    """
     if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT)

@@ -16,6 +16,8 @@ from ..autoencoder import Autoencoder, find_autoencoder
 from ..context import Context
 from ..errors import ModelError
 from ..grid import Grid
+from ..networks.base import Network
+from ..networks.plugin import CODE, build_network
 from ..networks.transformer import Size, Transformer
 from ..schedule import Schedule
 from . import component
@@ -24,7 +26,8 @@ from .repository import Repository, Source, open_repository
 from .weights import fingerprint, read_weights, weights_fingerprint
 
 FORMAT = "xyzflow-model"
-VERSION = 1
+VERSION, PLUGIN_VERSION = 1, 2
+"""Only a model with a network of a user's own has the second, so that older releases go on reading the others."""
 DESCRIPTION = "model.json"
 WEIGHTS = "model.safetensors"
 AUTOENCODER = "autoencoder"
@@ -52,15 +55,15 @@ class Description(NamedTuple):
     unguided: bool
 
 
-def to_record(network: Transformer, description: Description, latent: bool) -> dict[str, Any]:
+def to_record(network: Network, description: Description, latent: bool) -> dict[str, Any]:
+    own = network.record()
     return {
         "format": FORMAT,
-        "version": VERSION,
-        "size": asdict(network.size),
+        "version": VERSION if network.plugin is None else PLUGIN_VERSION,
+        **dict([next(iter(own.items()))]),  # in the order of stored models, whose digests are of these bytes
         "grid": asdict(network.grid),
         "context": asdict(description.context),
-        "has_history_bias": network.history_bias is not None,
-        "has_step_embedding": network.step_embedding is not None,
+        **own,
         "times": description.schedule.times,
         "teacher_times": description.teacher_times,
         "guidance": description.guidance,
@@ -78,11 +81,11 @@ def optional_keys(description: Description) -> dict[str, Any]:
     return {key: value for key in OPTIONAL_KEYS if (value := getattr(description, key))}
 
 
-def from_record(record: dict[str, Any], origin: object) -> tuple[Size, Grid, Description]:
+def from_record(record: dict[str, Any], origin: object) -> tuple[Size | None, Grid, Description]:
     if record.get("format") != FORMAT:
         raise ModelError(f"{origin} does not describe an XYZFlow model. Check which folder you gave.")
-    if (version := record.get("version")) != VERSION:
-        raise ModelError(f"{origin} has model format {version}; this release reads {VERSION}. Upgrade xyzflow.")
+    if (version := record.get("version")) not in (VERSION, PLUGIN_VERSION):
+        raise ModelError(f"{origin} has model format {version}; this release reads 1 and 2. Upgrade xyzflow.")
     try:
         description = Description(
             Schedule(tuple(map(tuple, record["times"]))),
@@ -94,16 +97,18 @@ def from_record(record: dict[str, Any], origin: object) -> tuple[Size, Grid, Des
             tuple(map(tuple, record.get("more_schedules", ()))),
             bool(record.get("unguided")),
         )
-        return Size(**record["size"]), Grid(**record["grid"]), description
+        return Size(**record["size"]) if version == VERSION else None, Grid(**record["grid"]), description
     except (ArithmeticError, KeyError, TypeError, ValueError) as error:
         raise ModelError(f"{origin} is damaged ({error}). Copy the model again.") from error
 
 
-def write_model(folder: Path, network: Transformer, description: Description, autoencoder: Autoencoder | None) -> None:
+def write_model(folder: Path, network: Network, description: Description, autoencoder: Autoencoder | None) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     save_file({name: value.contiguous() for name, value in network.state_dict().items()}, folder / WEIGHTS)
     if autoencoder is not None:
         autoencoder.save(folder / AUTOENCODER)
+    if network.plugin is not None:
+        network.plugin.save(folder)
     record = to_record(network, description, latent=autoencoder is not None)
     (folder / DESCRIPTION).write_text(json.dumps(record, indent=1), encoding="utf-8")  # last: it makes this a model
 
@@ -115,7 +120,7 @@ class StoredModel:
     repository: Repository
     layout: Layout
     record: dict[str, Any]
-    size: Size
+    size: Size | None  # a network of a user's own has none
     grid: Grid
     description: Description
 
@@ -155,10 +160,16 @@ class StoredModel:
         autoencoder, record = self.autoencoder(), self.record if named else self.record | {"classes": None}
         return fingerprint(record, weights_fingerprint(self.weights()), autoencoder and autoencoder.fingerprint())
 
-    def network(self) -> Transformer:
-        extras = [bool(self.record.get(key)) for key in ("has_history_bias", "has_step_embedding")]
-        with torch.device("meta"):
-            network = Transformer(self.size, self.grid, len(self.description.classes), *extras)
+    def network(self, plugin: bool | str) -> Network:
+        """`plugin` is as in `Model.load`."""
+        classes = len(self.description.classes)
+        if self.size is None:
+            source = plugin if isinstance(plugin, str) else self._own_code(plugin)
+            network = build_network(source, self.record["network"]["options"], self.grid, classes)
+        else:
+            extras = [bool(self.record.get(key)) for key in ("has_history_bias", "has_step_embedding")]
+            with torch.device("meta"):
+                network = Transformer(self.size, self.grid, classes, *extras)
         try:
             network.load_state_dict(read_weights(self.weights()), assign=True)
         except RuntimeError as error:
@@ -167,13 +178,13 @@ class StoredModel:
             ) from error
         return network.float().requires_grad_(False)
 
-
-def read_model(source: Source) -> dict[str, Any]:
-    """The fields of a `Model`."""
-    stored = StoredModel.open(source)
-    autoencoder = stored.autoencoder()
-    return {
-        "network": stored.network(),
-        "autoencoder": autoencoder and Autoencoder.of(autoencoder),
-        **stored.description._asdict(),
-    }
+    def _own_code(self, trusted: bool) -> str:
+        source, names = self.record["network"]["source"], self.record["network"]["files"]
+        if not trusted:
+            raise ModelError(
+                f"{self.repository} has a network of its own, and loading it runs {source}. If you trust that code "
+                f"(see its folder {CODE}/), pass trust_remote_code=True, or --trust-remote-code on the command line."
+            )
+        home, _, function = source.rpartition(":")
+        paths = {name: self.repository.path(f"{CODE}/{name}") for name in names}
+        return f"{paths[home]}:{function}" if paths else source

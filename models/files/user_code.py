@@ -1,18 +1,82 @@
-"""Which of the user's own source files a plug-in imports, and keeping this process's copies of them up to date."""
+"""Runs a plug-in, named as `FILE.py:function` or `package.module:function`, from the code that its files hold now."""
 
 import ast
 import importlib
 import importlib.util
+import os
+import re
+import runpy
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial, wraps
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from typing import Any
 
+from ..errors import ModelError
 from .weights import stamp
+
+_NAME = re.compile(r"(?P<home>.+\.py|[\w.]+):(?P<function>\w+)")
+
+
+def names_plugin(source: str) -> bool:
+    return _NAME.fullmatch(source) is not None
+
+
+def plugin_function(source: str, setting: str) -> Callable[..., Any]:
+    """`setting` is the config key that names it. What the function raises becomes a message with the user's line."""
+    home, _, name = source.rpartition(":")
+    imports = partial(_current_imports, _imported[setting], home, str(plugin_folder(source, setting)))
+    try:
+        with imports():
+            if home.endswith(".py"):
+                names = runpy.run_path(os.path.expanduser(home), run_name="xyzflow_plugin")  # noqa: PTH111
+            else:
+                names = vars(importlib.import_module(home))
+    except Exception as error:
+        raise ModelError(f"Importing {home} failed: {_cause(error)}. Check {setting}.") from error
+    if not callable(function := names.get(name)):
+        raise ModelError(f"{home} has no function {name}. Check {setting}.")
+
+    @wraps(function, updated=())
+    def call(*arguments: Any, **options: Any) -> Any:
+        try:
+            with imports():
+                return function(*arguments, **options)
+        except Exception as error:
+            section = setting.partition(".")[0]
+            raise ModelError(f"{source} failed: {_cause(error)}. Check it, and {section}.options.") from error
+
+    return call
+
+
+def plugin_folder(source: str, setting: str) -> Path:
+    """Where the plug-in's neighbours lie."""
+    home = source.rpartition(":")[0]
+    if not home.endswith(".py"):
+        return Path.cwd()
+    if not os.path.isfile(script := os.path.expanduser(home)):  # noqa: PTH111, PTH113  (these never raise)
+        raise ModelError(f"There is no file {home}. Check {setting}: it is relative to {Path.cwd()}.")
+    return Path(script).resolve().parent
+
+
+def plugin_files(source: str, setting: str) -> list[Path]:
+    """The plug-in's own file, and those of the user's that it imports."""
+    search = [*sys.path, str(plugin_folder(source, setting))]
+    return sorted(set(own_modules(source.rpartition(":")[0], search).values()))
+
+
+def _cause(error: Exception) -> str:
+    """With the line of the user's code at which it happened."""
+    machinery = (__file__, runpy.__file__, importlib.__file__)
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((f for f in frames if f.filename not in machinery and not f.filename.startswith("<")), None)
+    return f"{type(error).__name__}: {error}" + (f" ({frame.filename}, line {frame.lineno})" if frame else "")
 
 
 def own_modules(home: str, search: Sequence[str]) -> dict[str, Path]:
@@ -41,7 +105,7 @@ def own_modules(home: str, search: Sequence[str]) -> dict[str, Path]:
 
 @dataclass
 class _Imported:
-    """What the last plug-in left in this process."""
+    """What the last plug-in of one kind left in this process."""
 
     home: tuple[str, str] = ("", "")
     modules: dict[str, Path] = field(default_factory=dict)
@@ -49,20 +113,20 @@ class _Imported:
     folders: set[str] = field(default_factory=set)  # added to sys.path
 
 
-_last = _Imported()
+_imported: dict[str, _Imported] = defaultdict(_Imported)  # by config key
 
 
 @contextmanager
-def current_imports(home: str, folder: str) -> Iterator[None]:
+def _current_imports(last: _Imported, home: str, folder: str) -> Iterator[None]:
     """Inside, the plug-in's imports look in `folder` too, and give what the files hold now.
 
     Unchanged modules are not run twice: some register operators, which can be done only once.
     """
-    stale = (_last.home, _last.stamps) != ((home, folder), _stamps(_last.modules))
+    stale = (last.home, last.stamps) != ((home, folder), _stamps(last.modules))
     if stale:
-        _forget(_last.modules)
-        sys.path[:] = [entry for entry in sys.path if entry not in _last.folders]
-        _last.folders.clear()
+        _forget(last.modules)
+        sys.path[:] = [entry for entry in sys.path if entry not in last.folders]
+        last.folders.clear()
     before = set(sys.path)
     if folder not in sys.path:
         sys.path.append(folder)
@@ -72,9 +136,9 @@ def current_imports(home: str, folder: str) -> Iterator[None]:
     try:
         yield
     finally:
-        _last.home, _last.modules = (home, folder), own_modules(home, sys.path)
-        _last.stamps = _stamps(_last.modules)
-        _last.folders |= set(sys.path) - before
+        last.home, last.modules = (home, folder), own_modules(home, sys.path)
+        last.stamps = _stamps(last.modules)
+        last.folders |= set(sys.path) - before
 
 
 def _stamps(modules: dict[str, Path]) -> list[tuple[int, ...] | None]:

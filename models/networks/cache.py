@@ -1,7 +1,9 @@
-"""Keys and values of the blocks drawn so far. Tensors here are (batch, head, token, channel)."""
+"""Keys and values of the blocks sampled so far. Tensors here are (batch, head, token, channel)."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +11,9 @@ from torch import Tensor
 from ..fast.attention import attention
 from ..fast.hardware import compute_dtype
 from .plan import Call, Plan
-from .transformer import Transformer
+
+if TYPE_CHECKING:
+    from .transformer import Transformer
 
 
 class Slots(ABC):

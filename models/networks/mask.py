@@ -1,6 +1,6 @@
-"""The block-causal training pass: every block at once, under the mask that the context gives."""
+"""Attention in the training pass: every block at once, under the mask that the context gives."""
 
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
@@ -9,38 +9,11 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 from ..context import Block, Context
 from ..fast.attention import attention
 from ..fast.compilation import compiled
-from .transformer import Attend, Transformer
 
 BAND_TOKENS = 256
 
 
-def masked_pass(
-    network: Transformer,
-    states: Tensor,
-    labels: Tensor,
-    times: Tensor,
-    blocks: tuple[Block, ...],
-    context: Context,
-    features: list[Tensor] | None = None,
-    steps: tuple[int, ...] = (),
-) -> Tensor:
-    """Velocities at `states`, (batch, block, token, channel). `steps` are the schedule's, for each patch."""
-    size, mask = network.size, _mask(context, blocks, network.grid.patch_tokens, network.device)
-    sparse = network.compiles(states) and size.width // size.heads >= 16 and network.history_bias is None
-    attend: Attend = mask.sparse if sparse else partial(mask.banded, network.history_bias)
-    modulations = network.modulations(labels, times, [steps[block.patch] for block in blocks if steps])
-    return network(states, [block.patch for block in blocks], modulations, attend, features)
-
-
-def patch_causal_pass(
-    network: Transformer, patches: Tensor, labels: Tensor, times: Tensor, features: list[Tensor] | None = None
-) -> Tensor:
-    """The teacher's pass: one block a patch, which sees itself and the patches before it."""
-    blocks = tuple(Block(patch, 0, finished=True) for patch in range(network.grid.patches))
-    return masked_pass(network, patches, labels, times, blocks, Context(), features)
-
-
-class _Mask:
+class Mask:
     """Two ways to skip most of what is masked out."""
 
     def __init__(self, context: Context, blocks: tuple[Block, ...], tokens: int, device: torch.device) -> None:
@@ -88,6 +61,6 @@ class _Mask:
 
 
 @lru_cache(maxsize=32)
-def _mask(context: Context, blocks: tuple[Block, ...], tokens: int, device: torch.device) -> _Mask:
+def mask_of(context: Context, blocks: tuple[Block, ...], tokens: int, device: torch.device) -> Mask:
     with torch.inference_mode(False):
-        return _Mask(context, blocks, tokens, device)
+        return Mask(context, blocks, tokens, device)

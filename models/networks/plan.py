@@ -23,6 +23,7 @@ class Call:
 @dataclass(frozen=True)
 class Plan:
     schedule: Schedule
+    context: Context
     calls: tuple[Call, ...]
     slots: int
 
@@ -51,7 +52,7 @@ def plan(schedule: Schedule, context: Context) -> Plan:
         slots = tuple(held[new] for new in group)
         calls.append(Call(group, slots, tuple(map(_runs, seen.values())), past, kept, history))
         start = end
-    return Plan(schedule, tuple(calls), 1 + max(max(call.slots) for call in calls))
+    return Plan(schedule, context, tuple(calls), 1 + max(max(call.slots) for call in calls))
 
 
 def _runs(slots: set[int]) -> tuple[range, ...]:

@@ -1,24 +1,39 @@
 """One network for teacher and student, able to hold xAR's weights at any size and grid."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 from torch.utils.checkpoint import checkpoint
 
+from ..context import Block, Context
 from ..errors import ModelError
 from ..fast.compilation import LEAST_VALUES, compiled
-from ..fast.hardware import can_fuse
+from ..fast.cuda.replay import release, replayed
+from ..fast.hardware import TUNED_CUDA, best_dtype, can_fuse, compute_dtype, has_float8, keep_freed_memory, tuned_cuda
+from ..fast.matmul import has_int8, set_int8
 from ..grid import Grid
+from ..sampling import Trajectory, rollout
+from ..schedule import Schedule
+from .base import Network, Stepper
+from .cache import KVCache, Tape, Visit
 from .layers import EPS, Layer, TimeEmbedding, rotary_table
+from .mask import mask_of
+from .plan import Call, Plan
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 """Attention in the layer of that index, from queries, keys and values: through a mask, or through a cache.
 
 In the last layer it may answer for the last block alone, and the other blocks then end there.
 """
+
+
+CONDITIONS, CUDA_CONDITIONS = 256, 1024
+"""Pairs of a label and a time that pass through adaLN together: enough to pay for reading its weights."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +51,7 @@ class Size:
 SIZES = {"B": Size(768, 16, 12), "L": Size(1024, 32, 16), "H": Size(1280, 40, 16)}
 
 
-class Transformer(nn.Module):
+class Transformer(Network):
     """Maps blocks, (batch, block, token, channel), to their velocities: noise − data.
 
     As in xAR, a norm, a projection and a second position table stand halfway up. Label `classes` is "no class".
@@ -51,9 +66,8 @@ class Transformer(nn.Module):
     def __init__(
         self, size: Size, grid: Grid, classes: int, history_bias: bool = False, step_embedding: bool = False
     ) -> None:
-        super().__init__()
-        self.size, self.grid, self.classes = size, grid, classes
-        self.recompute = False  # activation checkpointing, for the masked pass
+        super().__init__(grid, classes)
+        self.size = size
         self.float8 = False  # for sampling on a GPU
         width = size.width
         self.class_embedding = nn.Embedding(classes + 1, width)
@@ -83,16 +97,99 @@ class Transformer(nn.Module):
                 nn.init.xavier_uniform_(parameter)
 
     @property
-    def device(self) -> torch.device:
-        return self.output.weight.device
-
-    @property
     def dtype(self) -> torch.dtype:
         return self.output.weight.dtype
 
-    def products(self) -> list[Tensor]:
-        """The matrices that every token passes through in the layers."""
+    def record(self) -> dict[str, Any]:
+        return {
+            "size": asdict(self.size),
+            "has_history_bias": self.history_bias is not None,
+            "has_step_embedding": self.step_embedding is not None,
+        }
+
+    def output_weight(self) -> Tensor:
+        return self.output.weight
+
+    def hidden_matrices(self) -> list[Tensor]:
         return [weight for name, weight in self.layers.named_parameters() if weight.ndim == 2 and "adaln" not in name]
+
+    def activations(self, tokens: int) -> int:
+        return tokens * self.size.width * self.size.depth
+
+    def place(self, device: torch.device, dtype: torch.dtype | None) -> torch.dtype | None:
+        """With `torch.int8` or `torch.float8_e4m3fn`, only the hidden matrices' matmuls are in 8 bits."""
+        int8, float8 = dtype == torch.int8, dtype == torch.float8_e4m3fn
+        if int8 and not has_int8(device):
+            raise ModelError("int8 needs an x86 CPU with AVX-512 VNNI. Leave the dtype out, or use torch.bfloat16.")
+        if float8 and not has_float8(device):
+            raise ModelError(f"float8 needs an NVIDIA GPU from Ada on, and no {TUNED_CUDA}=0. Or use torch.bfloat16.")
+        if float8 and self.size.width % 16:
+            raise ModelError("float8 needs a network whose width divides by 16. Use torch.bfloat16.")
+        release(self)
+        dtype = best_dtype(device) if int8 or float8 else dtype
+        self.to(device=device, dtype=dtype).float8 = float8
+        for weight in self.hidden_matrices():
+            set_int8(weight, int8)
+        return dtype
+
+    def velocities(
+        self, states: Tensor, labels: Tensor, blocks: tuple[Block, ...], schedule: Schedule, context: Context
+    ) -> Tensor:
+        times = torch.tensor([block.time(schedule) for block in blocks], device=labels.device)
+        modulations = self.modulations(labels, times, [schedule.steps[block.patch] for block in blocks])
+        return self._masked_pass(states, modulations, blocks, context)
+
+    def teacher_pass(
+        self, patches: Tensor, labels: Tensor, times: Tensor, features: list[Tensor] | None = None
+    ) -> Tensor:
+        """Velocities with one block a patch, at any `times`. Each sees itself and the patches before it."""
+        blocks = tuple(Block(patch, 0, finished=True) for patch in range(self.grid.patches))
+        return self._masked_pass(patches, self.modulations(labels, times), blocks, Context(), features)
+
+    def _masked_pass(
+        self,
+        states: Tensor,
+        modulations: list[Tensor],
+        blocks: tuple[Block, ...],
+        context: Context,
+        features: list[Tensor] | None = None,
+    ) -> Tensor:
+        mask = mask_of(context, blocks, self.grid.patch_tokens, self.device)
+        sparse = self.compiles(states) and self.size.width // self.size.heads >= 16 and self.history_bias is None
+        attend: Attend = mask.sparse if sparse else partial(mask.banded, self.history_bias)
+        return self(states, [block.patch for block in blocks], modulations, attend, features, self.recompute)
+
+    def stepper(self, plan: Plan, labels: Tensor) -> Stepper:
+        training, dtype = torch.is_grad_enabled(), compute_dtype(self.output.weight)
+        cache = Tape(self) if training else KVCache(self, plan, len(labels))
+        forward: Callable[..., Tensor] = self
+        if not training and dtype.itemsize == 2 and self.history_bias is None and can_fuse(self.device):
+            from ..fast.cuda.network import FusedNetwork
+
+            forward = FusedNetwork(self, dtype)
+        modulations = self._modulations_ahead(plan, labels)
+
+        def step(call: Call, states: Tensor) -> Tensor:
+            return forward(states, [block.patch for block in call.blocks], next(modulations), Visit(cache, call))[:, -1]
+
+        return step
+
+    @torch.no_grad()
+    def sample(self, plan: Plan, noise: Tensor, labels: Tensor, guidance: tuple[float, ...] | None) -> Trajectory:
+        if noise.is_cpu:
+            keep_freed_memory()
+        return (replayed if tuned_cuda(noise.device) else rollout)(self, plan, noise, labels, guidance)
+
+    def _modulations_ahead(self, plan: Plan, labels: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """Each call's. adaLN is a third of the weights and does not depend on the state, so many run at once."""
+        ahead, schedule = max(1, (CUDA_CONDITIONS if labels.is_cuda else CONDITIONS) // len(labels)), plan.schedule
+        for start in range(0, len(plan.calls), ahead):
+            calls = plan.calls[start : start + ahead]
+            blocks = [block for call in calls for block in call.blocks]
+            # Filled on the device: a copy from the host would wait for it, and cannot be part of a CUDA graph.
+            times = torch.stack([labels.new_full((), block.time(schedule), dtype=torch.float32) for block in blocks])
+            modulations = self.modulations(labels, times, [schedule.steps[block.patch] for block in blocks])
+            yield from zip(*(m.split([len(call.blocks) for call in calls], dim=1) for m in modulations), strict=True)
 
     def modulations(self, labels: Tensor, times: Tensor, steps: Sequence[int] = ()) -> list[Tensor]:
         """Each layer's adaLN output, from labels (batch) and times (block) or (batch, block).
@@ -112,6 +209,7 @@ class Transformer(nn.Module):
         modulations: Sequence[Tensor],
         attend: Attend,
         features: list[Tensor] | None = None,
+        recompute: bool = False,
     ) -> Tensor:
         """`patches` says where each block lies. Every layer's output is appended to `features`, if given."""
         x, positions = self.enter(blocks, patches)
@@ -119,7 +217,7 @@ class Transformer(nn.Module):
         for index, modulation in enumerate(modulations):
             if index == self.size.depth // 2:
                 x = self.halfway(x, positions)
-            if self.recompute and torch.is_grad_enabled():
+            if recompute and torch.is_grad_enabled():
                 x = checkpoint(self._layer, index, x, modulation, rotary, attend, use_reentrant=False)
             else:
                 x = self._layer(index, x, modulation, rotary, attend)

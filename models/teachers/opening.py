@@ -8,13 +8,14 @@ from ..autoencoder import facts_of
 from ..errors import ModelError
 from ..files.model_folder import DESCRIPTION, StoredModel
 from ..files.repository import LocalRepository, Repository, open_repository
+from ..files.user_code import names_plugin
 from ..model import Model
 from .base import Teacher
 from .facts import TeacherFacts, decoded_shape
 from .layouts import INDEX, find_network
 from .patchwise import PatchwiseTeacher
 from .pipelines import StoredPipeline
-from .plugins import describe_plugin, names_plugin, open_plugin
+from .plugins import describe_plugin, open_plugin
 
 __all__ = ["TeacherFacts", "describe_teacher", "open_teacher"]
 

@@ -8,13 +8,14 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from ..model import Model
-from ..networks.mask import patch_causal_pass
+from ..networks.transformer import Transformer
 from .base import Teacher
 
 
 class PatchwiseTeacher(Teacher):
     def __init__(self, model: Model) -> None:
-        self.model = model
+        assert isinstance(model.network, Transformer)  # only students have other networks
+        self.model, self.network = model, model.network
         self.shape, self.classes, self.autoencoder = model.grid.shape, model.classes, model.autoencoder
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Self:
@@ -32,9 +33,9 @@ class PatchwiseTeacher(Teacher):
     def features(self, latents: Tensor, labels: Tensor) -> list[Tensor]:
         grid = self.model.grid
         features: list[Tensor] = []
-        patch_causal_pass(self.model.network, grid.split(latents), labels, latents.new_zeros(grid.patches), features)
+        self.network.teacher_pass(grid.split(latents), labels, latents.new_zeros(grid.patches), features)
         return [x.flatten(1, 2) for x in features]
 
     def condition(self, labels: Tensor) -> Tensor:
-        embedding = self.model.network.class_embedding(labels).float()
+        embedding = self.network.class_embedding(labels).float()
         return rms_norm(embedding, embedding.shape[-1:])

@@ -1,24 +1,20 @@
 """A user's own teacher, named as `package.module:function` or `file.py:function`."""
 
-import importlib
 import inspect
-import re
-import runpy
 import sys
-import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..autoencoder import describe_autoencoder
 from ..errors import ModelError
-from ..files.user_code import current_imports, own_modules
+from ..files.plugin_options import content, named_file, named_files
+from ..files.user_code import own_modules, plugin_folder, plugin_function
 from ..files.weights import fingerprint, stamp
 from .base import Teacher
 from .facts import TeacherFacts, decoded_shape
-from .options import content, named_file, named_files
 
-_NAME = re.compile(r"(?P<home>.+\.py|[\w.]+):(?P<function>\w+)")
+SETTING = "teacher.source"
 
 
 class _Described(NamedTuple):
@@ -30,12 +26,8 @@ class _Described(NamedTuple):
 _described: dict[str, _Described] = {}
 
 
-def names_plugin(source: str) -> bool:
-    return _NAME.fullmatch(source) is not None
-
-
 def open_plugin(source: str, options: Mapping[str, Any]) -> Teacher:
-    return _open(source, options)[1]
+    return _build(source, plugin_function(source, SETTING), options)
 
 
 def describe_plugin(source: str, options: Mapping[str, Any]) -> TeacherFacts:
@@ -49,7 +41,7 @@ def describe_plugin(source: str, options: Mapping[str, Any]) -> TeacherFacts:
         ]
         return {file: stamp(file) for file in files}
 
-    _folder(home)  # refuses a file that is gone
+    plugin_folder(source, SETTING)  # refuses a file that is gone
     if (known := _described.get(call)) is None or known.stamps != stamps(known.search):
         facts = _describe(source, options)
         known = _described[call] = _Described(facts, list(sys.path), stamps(sys.path))
@@ -57,7 +49,7 @@ def describe_plugin(source: str, options: Mapping[str, Any]) -> TeacherFacts:
 
 
 def _describe(source: str, options: Mapping[str, Any]) -> TeacherFacts:
-    function, teacher = _open(source, options)
+    teacher = _build(source, function := plugin_function(source, SETTING), options)
     autoencoder = teacher.autoencoder.source if teacher.autoencoder else None
     if teacher.autoencoder and autoencoder is None:
         raise ModelError(f"{source} must make its autoencoder with `Autoencoder.load`, so that other stages can too.")
@@ -83,40 +75,8 @@ def _describe(source: str, options: Mapping[str, Any]) -> TeacherFacts:
     )
 
 
-def _open(source: str, options: Mapping[str, Any]) -> tuple[Callable[..., Any], Teacher]:
-    home, _, name = source.rpartition(":")
-    with current_imports(home, str(_folder(home))):
-        function = _function(home, name)
-        return function, _build(source, function, options)
-
-
-def _folder(home: str) -> Path:
-    """Where the plug-in's neighbours lie."""
-    if not home.endswith(".py"):
-        return Path.cwd()
-    if (script := named_file(home)) is None:
-        raise ModelError(f"There is no file {home}. Check teacher.source: it is relative to {Path.cwd()}.")
-    return script.resolve().parent
-
-
-def _function(home: str, name: str) -> Callable[..., Any]:
-    script = named_file(home) if home.endswith(".py") else None
-    try:
-        names = (
-            runpy.run_path(str(script), run_name="xyzflow_plugin") if script else vars(importlib.import_module(home))
-        )
-    except Exception as error:
-        raise ModelError(f"Importing {home} failed: {_cause(error)}. Check teacher.source.") from error
-    if not callable(names.get(name)):
-        raise ModelError(f"{home} has no function {name}. Check teacher.source.")
-    return names[name]
-
-
 def _build(source: str, function: Callable[..., Any], options: Mapping[str, Any]) -> Teacher:
-    try:
-        teacher = function(**options)
-    except Exception as error:
-        raise ModelError(f"{source} failed: {_cause(error)}. Check it, and teacher.options.") from error
+    teacher = function(**options)
     if not isinstance(teacher, Teacher):
         raise ModelError(
             f"{source} returned a {type(teacher).__name__}. It must return an xyzflow.models.teachers.base.Teacher."
@@ -125,11 +85,3 @@ def _build(source: str, function: Callable[..., Any], options: Mapping[str, Any]
     if len(shape) != 3 or shape[1] != shape[2] or not teacher.classes:
         raise ModelError(f"{source} must set `shape` to (channels, side, side), not {shape}, and have a class or more.")
     return teacher
-
-
-def _cause(error: Exception) -> str:
-    """With the line of the user's code at which it happened."""
-    machinery = (__file__, runpy.__file__, importlib.__file__)
-    frames = traceback.extract_tb(error.__traceback__)
-    frame = next((f for f in frames if f.filename not in machinery and not f.filename.startswith("<")), None)
-    return f"{type(error).__name__}: {error}" + (f" ({frame.filename}, line {frame.lineno})" if frame else "")

@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...models.fast.hardware import keep_freed_memory
+from ...models.fast.hardware import EIGHT_BITS, keep_freed_memory
 from ...models.losses import regression_loss
 from ...models.model import Model
 from ...models.networks.plan import plan
-from ...models.networks.precision import EIGHT_BITS
 from ...models.noise import balanced_labels, starting_noise
 from . import flops
 from .meters import Reading, time_calls, weight_bytes

@@ -26,6 +26,7 @@ from ..ranks import Ranks
 from ..stage import Work
 from ..stages.generate import GenerateStage
 from ..tracking import Tracker
+from ..training.losses.base import Setup
 from ..training.objectives.base import Objective
 from ..training.objectives.fine_tuning import FineTuning
 from ..training.objectives.regression import Regression
@@ -66,9 +67,9 @@ def adversarial(work: Workload, batch: int) -> Reading:
     settings = {"batch_size": batch, "norm_group": group, "log_every": 1, "start_step": 0, "validation_samples": 8}
     with _job(work, adversarial=settings, compute=_held(work, 24)) as job, peak_memory(work.device) as peak:
         config, store, data = job.config, _trajectories(work, job.workdir), _real(work, job.workdir)
-        teacher = PatchwiseTeacher(work.teacher())
-        objective = FineTuning(work.student(torch.float32), teacher, store, data, config, Ranks(config.compute))
-        steps = _train(work, objective, job.workdir)
+        models = work.student(torch.float32), lambda: PatchwiseTeacher(work.teacher())
+        setup = Setup(config.adversarial, *models, data, store, STORED, config.seed, Ranks(config.compute))
+        steps = _train(work, FineTuning(setup, config), job.workdir)
     return steps.reading(batch, flops.adversarial(work), peak.bytes)
 
 

@@ -15,12 +15,12 @@ from ...storage.artifacts import Workdir
 from ...storage.scratch import scratch
 from ..config.parsing import merged
 from ..config.schema import Config
-from ..geometry import parameter_count, student_design
+from ..geometry import student_design
 from ..job import Job
 from ..ranks import Ranks
 from ..runner import standings
 from ..stage import Stage, Work
-from ..stage_models import load_teacher
+from ..stage_models import load_teacher, student_parameters
 from ..stages.adversarial import AdversarialStage
 from ..stages.distill import DistillStage
 from ..stages.generate import GenerateStage
@@ -80,7 +80,7 @@ def _measure(stage: Stage, work: Work, full: Config, folder: Path) -> tuple[floa
 
 def _miniature(config: Config, device: torch.device) -> Config:
     design = student_design(config)
-    sample_flops = 4 * parameter_count(design.size) * design.grid.patch_tokens * sum(config.student.schedule)
+    sample_flops = 4 * student_parameters(config) * design.grid.patch_tokens * sum(config.student.schedule)
     most = max(1, int(CPU_STEP_FLOPS / sample_flops)) if device.type == "cpu" else sys.maxsize
     changes: dict[str, object] = {f"{name}.batch_size": min(most, _held_at_once(config, name)) for name in _TRAINED}
     rows, group = min(most, _held_at_once(config, "adversarial")), config.adversarial.norm_group

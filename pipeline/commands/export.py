@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from ...models.errors import ModelError
-from ...models.files.model_folder import EXPORTED
+from ...models.files.model_folder import EXPORTED, StoredModel
 from ...models.files.new_folder import new_folder
 from ...models.model import Model
 from ...storage.documents import damaged
@@ -19,6 +19,10 @@ def export(model: str | os.PathLike[str], out: str | os.PathLike[str]) -> None:
     if re.match(r"\w{2,}:/", os.fspath(out)):  # a Path has lost the second slash
         raise ModelError("OUT must be a local folder. Export there, and upload it afterwards.")
     with new_folder(Path(out).expanduser()) as folder, reachable(model) as source:
+        if StoredModel.open(source).size is None:
+            raise ModelError(
+                f"{model} has a network of its own, which diffusers cannot build. Copy its folder instead."
+            )
         loaded = Model.load(source)
         require_images(loaded, model)
         card = model_card(loaded, _measurements(os.fspath(model)), Path(out).resolve().name)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field
 
 from .section import (
     BatchSize,
@@ -11,6 +11,7 @@ from .section import (
     Dimensions,
     Fraction,
     NetworkSize,
+    Options,
     Rate,
     Real,
     Section,
@@ -18,15 +19,8 @@ from .section import (
     Steps,
     Whole,
     listed,
+    named_or_plugin,
 )
-
-RATES: dict[str, dict[str, float | None]] = {
-    "hinge": {"lr": 1e-4, "muon_lr": None},
-    "frechet": {"lr": 1e-4, "muon_lr": None},
-    "perceptual": {"lr": 2e-4, "muon_lr": 4e-3},
-}
-"""What each fine-tuning loss takes, unless a config gives others."""
-START_STEP = 3000
 
 
 class Training(Section):
@@ -47,15 +41,12 @@ class Training(Section):
 
     def recipe(self) -> dict[str, Any]:
         """The settings that determine the weights."""
-        return self.model_dump(mode="json", exclude=self.CADENCE | self.unused())
-
-    def unused(self) -> set[str]:
-        return set()
+        return self.model_dump(mode="json", exclude=self.CADENCE)
 
 
 class TeacherSettings(Training):
     source: str | None = Field(None, description="A MODEL, a diffusers pipeline or `module:function`; none trains one")
-    options: dict[str, bool | int | float | str] = Field({}, description="Keyword arguments for `source`")
+    options: Options = Field({}, description="Keyword arguments for `source`")
     size: NetworkSize = Field(Dimensions(width=768, depth=16, heads=12), description="B, L, H or width, depth, heads")
     token: Whole = Field(1, ge=1, description="Side of a token, in latent positions or pixels")
     cell: Whole | None = Field(None, ge=1, description="Side of a patch, in tokens; by default 2×2 patches")
@@ -63,6 +54,10 @@ class TeacherSettings(Training):
 
 
 class Student(Section):
+    network: Annotated[str, named_or_plugin(["transformer"])] = Field(
+        "transformer", description="`transformer`, or `FILE.py:function` for a network of your own"
+    )
+    options: Options = Field({}, description="Keyword arguments for a network of your own")
     schedule: Steps = Field((5, 4, 3, 2), description="Steps for each patch")
     more_schedules: tuple[Steps, ...] = Field((), max_length=16, description="Train one student for these too")
     own_history: bool = Field(True, description="A patch sees its own earlier states (Eq. 3)")
@@ -96,41 +91,3 @@ class Generate(Section):
 
 class Distill(Training):
     held_out: CountOrZero = Field(256, description="Trajectories kept for validation; at most an eighth of all")
-
-
-class Adversarial(Training):
-    steps: CountOrZero = Field(40_000, description="Training steps; 0 skips the stage")
-    batch_size: BatchSize = Field(48, description="Samples a step, over all processes")
-    validate_every: Count = Field(1000, description="Steps between the candidates for the best weights")
-    validation_samples: Whole = Field(2048, ge=8, le=20_000, description="Images behind each validation score")
-    loss: Literal["hinge", "frechet", "perceptual"] = Field(
-        "hinge", description="`hinge` is the paper's GAN; `frechet` and `perceptual` match distributions"
-    )
-    resnet: str = Field("microsoft/resnet-18", description="For `perceptual`: a ResNet's hub name or folder")
-    population_decay: Fraction = Field(0.98, description="For `frechet`: decay of the samples' running statistics")
-    discriminator_lr: Rate = Field(1e-3, description="The heads' learning rate")
-    weight: Real = Field(10.0, ge=0, description="The adversarial gradient's size, against the regression's")
-    start_step: CountOrZero = Field(
-        None, validate_default=True, description="Until here only the critic learns from the student's samples"
-    )  # type: ignore[assignment]
-    norm_group: BatchSize = Field(6, description="Samples that the heads' batch norm groups; divides the batch")
-
-    CADENCE: ClassVar[set[str]] = {"checkpoint_every", "log_every"}
-
-    def unused(self) -> set[str]:
-        own = {
-            "hinge": {"weight", "start_step", "discriminator_lr", "norm_group"},
-            "frechet": {"weight", "start_step", "population_decay"},
-            "perceptual": {"resnet"},
-        }
-        return set().union(*own.values()) - own[self.loss]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _rates_of_the_loss(cls, given: Any) -> Any:
-        return RATES.get(str(given.get("loss")), {}) | given if isinstance(given, dict) else given
-
-    @field_validator("start_step", mode="before")
-    @classmethod
-    def _within_the_run(cls, given: Any, info: ValidationInfo) -> Any:
-        return min(START_STEP, info.data.get("steps", 0) // 4) if given is None else given

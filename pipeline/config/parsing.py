@@ -14,7 +14,8 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import DuplicateKeyError
 
 from ..errors import PipelineError
-from .method import RATES, Adversarial
+from ..training.losses.base import Loss
+from .adversarial import Adversarial
 from .schema import Config
 
 MAX_BYTES = 256 * 1024
@@ -40,7 +41,7 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     loss = _loss(layers)
     for index, preset in enumerate(layers[:inherited]):
         if _loss(layers[: index + 1]) != loss:  # a preset's rates go with its own loss
-            kept = {key: value for key, value in preset.get("adversarial", {}).items() if key not in RATES["hinge"]}
+            kept = {key: value for key, value in preset.get("adversarial", {}).items() if key not in Loss.rates}
             layers[index] = preset | {"adversarial": kept}
     try:
         return Config.model_validate(reduce(merged, layers, {}))

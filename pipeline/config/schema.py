@@ -3,10 +3,12 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from ...models.noise import MAX_SEED
+from ..training.losses.table import loss_named
+from .adversarial import Adversarial
 from .compute import Compute
 from .data import Data
 from .evaluate import Evaluate
-from .method import Adversarial, Distill, Generate, Student, TeacherSettings
+from .method import Distill, Generate, Student, TeacherSettings
 from .section import Section, Whole
 
 
@@ -40,16 +42,6 @@ class Config(Section):
             patches = len(self.student.schedule)
             if name != "generate.schedules" and any(len(steps) != patches for steps in schedules):
                 raise ValueError(f"A schedule in {name} must have {patches} entries, as student.schedule has.")
-        steps, start = self.adversarial.steps, self.adversarial.start_step
-        if 0 < steps <= start and "start_step" not in self.adversarial.unused():
-            raise ValueError(
-                f"adversarial.start_step is {start:,}, so in adversarial.steps={steps:,} the student would never learn "
-                "from its critic. Lower it, or set adversarial.start_step=null to follow the run's length."
-            )
-        batch, group = self.adversarial.batch_size, self.adversarial.norm_group
-        if self.adversarial.steps and self.adversarial.loss == "hinge" and batch % min(group, batch):
-            nearest = min((n for n in range(1, batch + 1) if batch % n == 0), key=lambda n: abs(n - group))
-            raise ValueError(
-                f"adversarial.norm_group {group} must divide adversarial.batch_size {batch}. Try {nearest}."
-            )
+        if self.adversarial.steps:
+            loss_named(self.adversarial.loss).check_settings(self.adversarial)
         return self

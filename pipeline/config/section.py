@@ -1,9 +1,11 @@
 """The base of every config section, and the kinds of value that several share."""
 
+from collections.abc import Collection
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from ...models.files.user_code import names_plugin
 from ...models.networks.transformer import SIZES, Size
 from ...models.schedule import MAX_STEPS
 
@@ -33,6 +35,16 @@ def _named_size(value: Any) -> Any:
     return vars(SIZES[value.upper()])
 
 
+def named_or_plugin(names: Collection[str]) -> AfterValidator:
+    def check(value: str) -> str:
+        if value not in names and not names_plugin(value):
+            raise ValueError(f"must be {', '.join(names)}, or FILE.py:function for your own")
+        return value
+
+    return AfterValidator(check)
+
+
+Options = dict[str, bool | int | float | str]
 Whole = Annotated[int, BeforeValidator(_no_switch)]
 Real = Annotated[float, BeforeValidator(_no_switch)]
 Count = Annotated[Whole, Field(ge=1, le=100_000_000)]

@@ -7,11 +7,12 @@ from typing import Self
 import torch
 from safetensors.torch import load, save
 from torch import Tensor, nn
-from torch.nn.functional import adaptive_avg_pool2d, cross_entropy
+from torch.nn.functional import adaptive_avg_pool2d
 
 from ...models.autoencoder import from_uint8
 from ...storage.order import batch_indices
-from ..reporting.progress import progress
+from ..training.classifier import train_classifier
+from ..training.seeding import seeded
 from .extractor import Extractor, Head
 from .image_sets import ImageSet
 
@@ -44,21 +45,17 @@ class Classifier(Extractor):
         """On the CPU and from a seed of its own, so that all runs on the same images share it."""
         pixels, labels = _examples(images)
         network = _network(images)
+
+        def examples(step: int) -> tuple[Tensor, Tensor]:
+            rows = torch.from_numpy(batch_indices(0, step, BATCH, len(pixels)))
+            x, y = from_uint8(pixels[rows]), labels[rows]
+            if len(images.classes) < 2:
+                x = torch.cat([part.rot90(turn, (2, 3)) for turn, part in enumerate(x.chunk(TURNS))])
+                y = torch.arange(TURNS).repeat_interleave(BATCH // TURNS)
+            return network(x), y
+
         steps = min(MAX_STEPS, math.ceil(EPOCHS * len(pixels) / BATCH))
-        optimizer = torch.optim.AdamW(network.parameters(), fused=True)
-        with torch.enable_grad(), progress("classifier", steps) as bar:
-            for step in range(steps):
-                rows = torch.from_numpy(batch_indices(0, step, BATCH, len(pixels)))
-                x, y = from_uint8(pixels[rows]), labels[rows]
-                if len(images.classes) < 2:
-                    x = torch.cat([part.rot90(turn, (2, 3)) for turn, part in enumerate(x.chunk(TURNS))])
-                    y = torch.arange(TURNS).repeat_interleave(BATCH // TURNS)
-                optimizer.param_groups[0]["lr"] = 3e-3 * min(1, (step + 1) / 10) * (1 - step / steps)
-                loss = cross_entropy(network(x), y)
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-                bar.advance(loss=loss.item())
+        train_classifier("classifier", network, examples, steps, lr=3e-3, warmup=10)
         return cls(save(network.state_dict()), images)
 
     def __call__(self, images: Tensor) -> Tensor:
@@ -76,8 +73,7 @@ def classifier_bytes(classes: int) -> int:
 
 def _network(images: ImageSet) -> nn.Sequential:
     channels, side = images.shape[0], min(images.shape[1], MAX_SIDE)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with seeded(0):
         width = 32 if side <= 8 else 16
         layers: list[nn.Module] = [nn.Conv2d(channels, width, 3, padding=1), nn.ReLU()]
         while side > 4:

@@ -52,7 +52,7 @@ def identity(name: ModelName, config: Config, inputs: Inputs) -> dict[str, Any]:
 
 def load_sampler(name: ModelName, config: Config, inputs: Inputs, ranks: Ranks) -> Sampler:
     if SOURCES[name] != "teacher":
-        student = load_model(inputs[SOURCES[name]]).to(ranks.device, ranks.dtype)
+        student = load_model(config, inputs[SOURCES[name]]).to(ranks.device, ranks.dtype)
         return _patchwise(replace(student, schedule=student.schedule_of(config.evaluate.schedule)))
 
     teacher = load_teacher(config, inputs["teacher"]).to(ranks.device, ranks.dtype)

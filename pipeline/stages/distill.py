@@ -5,10 +5,13 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...models.files.model_folder import StoredModel
+from ...models.files.plugin_options import plugin_fingerprint
+from ...models.files.weights import read_weights
 from ...models.model import Model
-from ...models.networks.transformer import Transformer
+from ...models.networks.plugin import SETTING
 from ...models.schedule import Schedule
 from ...models.teachers.patchwise import PatchwiseTeacher
 from ...storage.artifacts import Artifact
@@ -19,9 +22,8 @@ from ..geometry import student_design, training_bytes, uneven_steps
 from ..lookup import ATTEMPT
 from ..metrics.image_sets import file_digest
 from ..stage import Inputs, Stage, Work, dotted
-from ..stage_models import class_names, describe_anew, load_teacher
+from ..stage_models import class_names, describe_anew, load_teacher, student_network, student_parameters
 from ..training.objectives.regression import Regression, held_out_count
-from ..training.seeding import seeded
 from ..training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -35,9 +37,12 @@ class DistillStage(Stage):
 
     def check(self) -> None:
         start, classes = student_design(self.config).start, len(class_names(self.config))
+        network = student_network(self.config) if self.config.student.network != "transformer" else None
         if start not in ("teacher", "scratch"):
             stored = StoredModel.open(start)
-            stored.weights()
+            path = stored.weights()
+            if network and _shapes(network.state_dict()) != _shapes(read_weights(path)):
+                raise PipelineError("student.init_from has other weights than student.network. Set it to scratch.")
             if (own := len(stored.description.classes)) != classes:
                 raise PipelineError(
                     f"student.init_from has {own} classes and the teacher {classes}. "
@@ -46,12 +51,13 @@ class DistillStage(Stage):
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
         config, design, store = self.config, student_design(self.config), inputs["generate"].settings
-        named = design.start in ("teacher", "scratch")
+        own, named = config.student, design.start in ("teacher", "scratch")
         student = asdict(design.context) | {
             "schedule": config.student.schedule,
             "more_schedules": config.student.schedules[1:],
             "history_bias": design.history_bias,
-            "size": asdict(design.size),
+            "network": None if design.size else plugin_fingerprint(own.network, SETTING, own.options),
+            "size": design.size and asdict(design.size),
             "cell": design.grid.cell,
             "token": design.grid.token,
             "init_from": design.start if named else _weights_content(design.start),
@@ -74,7 +80,7 @@ class DistillStage(Stage):
         return self.config.distill.steps
 
     def disk(self) -> int:
-        return training_bytes(student_design(self.config).size)
+        return training_bytes(student_parameters(self.config))
 
     def run(self, work: Work) -> None:
         Trainer(self.objective(work), work).run()
@@ -89,18 +95,17 @@ class DistillStage(Stage):
     def _student(self, work: Work) -> Model:
         config, design, classes = self.config, student_design(self.config), class_names(self.config)
         teacher = load_teacher(config, work.inputs["teacher"])
-        several = len(config.student.schedules) > 1
-        with seeded(config.seed), torch.device("cpu" if design.start == "scratch" or several else "meta"):
-            network = Transformer(design.size, design.grid, len(classes), design.history_bias is not None, several)
+        network = student_network(config)
         weights = network.state_dict()
         if design.history_bias is not None:
             weights["history_bias"] = torch.full(weights["history_bias"].shape, design.history_bias)
         if design.start == "scratch":
             log.info("distill: the student starts from random weights.")
+        elif design.start == "teacher" and isinstance(teacher, PatchwiseTeacher):
+            weights |= {name: value.clone() for name, value in teacher.network.state_dict().items() if name in weights}
         else:
-            own = design.start == "teacher" and isinstance(teacher, PatchwiseTeacher)
-            origin = teacher.model if own else Model.load(design.start)  # type: ignore[attr-defined]
-            weights |= {name: value.clone() for name, value in origin.network.state_dict().items() if name in weights}
+            given = read_weights(StoredModel.open(design.start).weights())
+            weights |= {name: value.to(weights[name].dtype) for name, value in given.items() if name in weights}
         network.load_state_dict(weights, assign=True)
         times = tuple(teacher.times(config.generate.steps))
         schedule = Schedule.snapped(config.student.schedule, times)
@@ -113,6 +118,10 @@ class DistillStage(Stage):
             autoencoder=teacher.autoencoder,
             more_schedules=config.student.schedules[1:],
         )
+
+
+def _shapes(weights: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(weight.shape) for name, weight in weights.items()}
 
 
 def _weights_content(model: str) -> str:

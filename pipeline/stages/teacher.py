@@ -15,7 +15,7 @@ from ...storage.documents import content_hash
 from ...storage.errors import StorageError
 from ...storage.folder import Folder
 from ...storage.manifest import Manifest
-from ..geometry import default_cell, outside_teacher, space, teacher_network, training_bytes
+from ..geometry import default_cell, outside_teacher, parameter_count, space, teacher_network, training_bytes
 from ..metrics.image_sets import file_digest
 from ..stage import Inputs, Stage, Work, content, dotted
 from ..stage_models import class_names, describe_anew, load_teacher
@@ -65,7 +65,7 @@ class TeacherStage(Stage):
         return 0 if self.config.teacher.source else self.config.teacher.steps
 
     def disk(self) -> int:
-        return 0 if self.config.teacher.source else training_bytes(self.config.teacher.size.size())
+        return 0 if self.config.teacher.source else training_bytes(parameter_count(self.config.teacher.size.size()))
 
     def run(self, work: Work) -> None:
         if self.config.teacher.source is None:

@@ -20,5 +20,5 @@ class Sampler:
         return self.model
 
 
-def _load_pyfunc(path: str) -> Sampler:
-    return Sampler(Model.load(path).to(best_device()))
+def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> Sampler:
+    return Sampler(Model.load(path, (model_config or {}).get("trust_remote_code") is True).to(best_device()))

@@ -48,6 +48,7 @@ def log_model(client: MlflowClient, run_id: str, experiment: str, artifact: Arti
             loader_module=f"{__package__}.loader",
             mlflow_model=Model(run_id=run_id, model_id=logged.model_id, signature=SIGNATURE),
             pip_requirements=[_requirement()],
+            model_config={"trust_remote_code": False},  # MLflow lets a caller set only the keys named here
         )
         for name in manifest.files:  # links, as the weights may be gigabytes
             (directory / name).parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The averaged weights, which are the ones that a stage delivers."""
+"""The exponential moving average of the weights, which is what a stage delivers."""
 
 from copy import deepcopy
 from dataclasses import replace
@@ -8,7 +8,7 @@ import torch
 from ...models.model import Model
 
 
-class Average:
+class EMA:
     def __init__(self, model: Model, decay: float) -> None:
         self.decay = decay
         self.model = replace(model, network=deepcopy(model.network).requires_grad_(False))

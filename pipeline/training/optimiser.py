@@ -1,7 +1,8 @@
 """AdamW and Muon, with one flat gradient that is summed over ranks once a step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,17 @@ from ..ranks import Ranks
 from .muon import Muon
 
 ALIGNMENT = 64  # elements; fused kernels are slower on unaligned tensors
+
+
+Metrics = dict[str, Tensor | float]
+
+
+class Stateful(Protocol):
+    """What a checkpoint can hold."""
+
+    def state_dict(self) -> Mapping[str, Tensor]: ...
+
+    def load_state_dict(self, tensors: Any, /) -> Any: ...
 
 
 class Diverged(PipelineError):

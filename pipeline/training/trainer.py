@@ -17,9 +17,9 @@ from ..reporting.pictures import optional_picture, picture_grid, showcase_labels
 from ..reporting.progress import progress
 from ..stage import Work
 from ..stopping import stop_requests
-from .ema import Average
-from .objectives.base import Batch, Objective, Stateful
-from .optimiser import Diverged
+from .ema import EMA
+from .objectives.base import Batch, Objective
+from .optimiser import Diverged, Stateful
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +32,8 @@ class Trainer:
         self.objective, self.settings, self.relatives = objective, objective.settings, work.relatives
         self.artifact, self.ranks, self.tracker = work.artifact, work.ranks, work.tracker
         self.name = self.artifact.stage
-        self.average = Average(objective.model, self.settings.ema)
-        self.best = deepcopy(self.average.model.network).cpu() if objective.score else None
+        self.ema = EMA(objective.model, self.settings.ema)
+        self.best = deepcopy(self.ema.model.network).cpu() if objective.score else None
         self.checkpoints = Checkpoints(self.artifact.folder / CHECKPOINTS)
         self.done = 0
         self.curves: list[tuple[int, dict[str, float]]] = []
@@ -48,11 +48,11 @@ class Trainer:
             window: list[dict[str, float]] = []
             for batch, started in self._batches():
                 with self.ranks.in_step():
-                    figures, stop = self._step(batch, started, request.asked)
-                bar.advance(loss=figures["loss"])
-                window.append(figures)
+                    metrics, stop = self._step(batch, started, request.asked)
+                bar.advance(loss=metrics["loss"])
+                window.append(metrics)
                 if self.done % settings.log_every == 0 or self.done == settings.steps:
-                    self._record({name: sum(row[name] for row in window) / len(window) for name in figures})
+                    self._record({name: sum(row[name] for row in window) / len(window) for name in metrics})
                     window.clear()
                 if self.done % settings.validate_every == 0:
                     self._validate()
@@ -87,23 +87,23 @@ class Trainer:
                 f"{self.name} diverged at step {self.done + 1}: the loss or its gradient is not finite. The averaged "
                 f"weights and the checkpoints are unspoilt. Lower {self.name}.lr, or set compute.precision=float32."
             ) from None
-        self.average.update(self.done)
+        self.ema.update(self.done)
         self.done += 1
-        figures: Any = Counter()
+        metrics: Any = Counter()
         reports = self.ranks.gather((terms, stop))
         for other, _ in reports:
-            figures.update(other)
+            metrics.update(other)
         pace = {"seconds_per_step": time.perf_counter() - started, "seconds_waiting_for_data": waited}
-        return {**figures, **pace}, any(asked for _, asked in reports)
+        return {**metrics, **pace}, any(asked for _, asked in reports)
 
-    def _record(self, figures: dict[str, float]) -> None:
-        self.curves.append((self.done, figures))
-        self.tracker.metrics(figures, self.done)
+    def _record(self, metrics: dict[str, float]) -> None:
+        self.curves.append((self.done, metrics))
+        self.tracker.metrics(metrics, self.done)
 
     def _validate(self) -> None:
-        model = self.average.model
-        if figures := self.objective.validate(model):
-            self._record(figures)
+        model = self.ema.model
+        if metrics := self.objective.validate(model):
+            self._record(metrics)
         if self.best is not None and self._best_step() == self.done:
             self.best.load_state_dict(model.network.state_dict())
         if self.ranks.first:
@@ -121,7 +121,7 @@ class Trainer:
 
     def _state(self) -> dict[str, Stateful]:
         best: dict[str, Stateful] = {} if self.best is None else {"best": self.best}
-        return self.objective.state() | {"average": self.average.model.network} | best
+        return self.objective.state() | {"average": self.ema.model.network} | best
 
     def _checkpoint(self) -> None:
         if self.ranks.first:
@@ -145,8 +145,8 @@ class Trainer:
             log.info("%s: going on from step %d.", self.name, self.done)
         if len(set(self.ranks.gather(self.done))) > 1:
             raise PipelineError("The processes see different checkpoints. Give all of them one shared work directory.")
-        for step, figures in self.curves:
-            self.tracker.metrics(figures, step)
+        for step, metrics in self.curves:
+            self.tracker.metrics(metrics, step)
         if self.ranks.first:
             self.artifact.update(done=self.done)
 
@@ -167,13 +167,13 @@ class Trainer:
             )
 
     def _finish(self) -> None:
-        model, kept = self.average.model, self.done
+        model, kept = self.ema.model, self.done
         if self.best is not None:
             kept = self._best_step()
             model.network.load_state_dict(self.best.state_dict())
             self.tracker.metrics({"best_step": kept}, self.done)
             log.info("%s: keeping the weights of step %d, which validated best.", self.name, kept)
-        figures = {name: value for step, row in self.curves if step == kept for name, value in row.items()}
+        metrics = {name: value for step, row in self.curves if step == kept for name, value in row.items()}
         with scratch() as folder:
             model.save(folder)
-            self.artifact.finish(folder, step=kept, figures=figures)
+            self.artifact.finish(folder, step=kept, figures=metrics)

@@ -1,6 +1,5 @@
 import re
 import resource
-import runpy
 import shutil
 import sys
 from contextlib import contextmanager
@@ -18,9 +17,8 @@ from xyzflow.pipeline.errors import USER_ERRORS
 from xyzflow.pipeline.reporting.pictures import picture_grid
 from xyzflow.storage.artifacts import Workdir
 
-MODELS = Path(__file__).parents[1] / "models"
-small_model = runpy.run_path(str(MODELS / "small_models.py"))["model"]
-write_checkpoint = runpy.run_path(str(MODELS / "rule_checkpoints.py"))["write_checkpoint"]
+from ..models.files.rule_checkpoints import write_checkpoint
+from ..models.small_models import model as small_model
 
 
 def command(*words):

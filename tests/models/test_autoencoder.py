@@ -1,7 +1,4 @@
-import runpy
 import shutil
-from pathlib import Path
-from types import SimpleNamespace
 
 import diffusers
 import pytest
@@ -13,7 +10,7 @@ from xyzflow.models.autoencoder import Autoencoder, describe_autoencoder, from_u
 from xyzflow.models.errors import ModelError
 from xyzflow.models.files.component import WEIGHTS
 
-small = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("small_models.py"))))
+from . import small_models as small
 
 PIXELS = torch.rand(5, 3, 16, 16, generator=torch.Generator().manual_seed(0)) * 2 - 1
 TWO = {"encoder_block_out_channels": (8, 8), "decoder_block_out_channels": (8, 8)}

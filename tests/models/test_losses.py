@@ -3,8 +3,6 @@ import torch
 
 from xyzflow.models.context import Context
 from xyzflow.models.critics.discriminator import Discriminator, GroupBatchNorm
-from xyzflow.models.critics.frechet import frechet_distance
-from xyzflow.models.critics.population import Population
 from xyzflow.models.grid import Grid
 from xyzflow.models.losses import adaptive_weight, discriminator_hinge_loss, flow_matching_loss, regression_loss
 from xyzflow.models.networks.transformer import Size, Transformer
@@ -57,21 +55,3 @@ def test_the_heads_give_a_logit_for_every_token_of_every_block_however_the_batch
     assert logits.shape == (4, 20)
     torch.testing.assert_close(heads([x[2:] for x in features], condition[2:]), logits[2:])
     assert not torch.allclose(heads(features, -condition), logits)
-
-
-def test_over_a_whole_population_the_matching_loss_is_the_frechet_distance_with_its_gradient():
-    random = torch.Generator().manual_seed(0)
-    real, points = (torch.randn(50, 3, generator=random) @ torch.randn(3, 3, generator=random) + n for n in (0, 1))
-    real, points = real.double(), points.double().requires_grad_()
-    population = Population(real.mean(0), real.T.cov(), decay=0.0)
-    for part in points.split(20):
-        population.add(part, len(part) / 50)
-    population.update()
-
-    def distance(x):
-        return frechet_distance(x.mean(0), x.T.cov(correction=0), real.mean(0), real.T.cov())
-
-    loss, nudge = population.loss(points), 1e-6 * torch.randn(50, 3, generator=random).double()
-    (gradient,), fixed = torch.autograd.grad(loss, points), points.detach()
-    assert loss.item() == pytest.approx(distance(fixed))
-    assert (gradient * nudge).sum().item() == pytest.approx(distance(fixed + nudge) - distance(fixed), rel=1e-3)

@@ -1,4 +1,6 @@
 import math
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -8,8 +10,7 @@ from hypothesis import strategies as st
 from xyzflow.models.context import Context
 from xyzflow.models.grid import Grid
 from xyzflow.models.losses import regression_loss, retraced
-from xyzflow.models.networks.cache import KVCache, Tape
-from xyzflow.models.networks.mask import masked_pass
+from xyzflow.models.networks.base import Network
 from xyzflow.models.networks.plan import plan
 from xyzflow.models.sampling import gather, result, rollout
 from xyzflow.models.schedule import Schedule, uniform_times
@@ -37,14 +38,14 @@ def noise_for(grid, count=2):
 def test_cached_sampling_equals_the_masked_pass(random_network, context, case, extras):
     grid, schedule = case
     network, calls = random_network(grid, history_bias=extras, step_embedding=extras), plan(schedule, context)
-    cache = KVCache(network, calls, 2)
-    for tensor in cache.keys + cache.values:
-        tensor.fill_(math.nan)  # reading a slot before writing it would show
-    trajectory = rollout(network, calls, cache, noise_for(grid), LABELS)
+    with (
+        mock.patch("torch.empty", partial(torch.full, fill_value=math.nan)),
+        mock.patch("torch.empty_like", torch.clone),
+    ):
+        trajectory = rollout(network, calls, noise_for(grid), LABELS)  # reading a slot before writing it would show
 
     blocks = context.blocks(schedule)
-    times = torch.tensor([block.time(schedule) for block in blocks])
-    velocity = masked_pass(network, gather(trajectory, blocks), LABELS, times, blocks, context, steps=schedule.steps)
+    velocity = network.velocities(gather(trajectory, blocks), LABELS, blocks, schedule, context)
     for index, block in enumerate(blocks):
         if block.moves:
             states, ts = trajectory[block.patch], schedule.times[block.patch]
@@ -61,7 +62,7 @@ def test_the_history_bias_goes_from_all_history_to_none(random_network, prefix, 
     biased.load_state_dict(plain.state_dict() | {"history_bias": torch.full((2, 2), bias)})
     calls = plan(PAPER, Context(seen, seen, prefix))
     with torch.no_grad():
-        expected = rollout(plain, calls, KVCache(plain, calls, 2), noise_for(grid), LABELS)
+        expected = rollout(plain, calls, noise_for(grid), LABELS)
     assert regression_loss(biased, expected, LABELS, PAPER, context) < 1e-9
     regression_loss(biased, [[2 * x for x in states] for states in expected], LABELS, PAPER, context).backward()
     assert (biased.history_bias.grad.abs().min() > 1e-9) == seen
@@ -72,7 +73,7 @@ def test_no_block_sees_the_future(random_network, context):
     grid = Grid(2, 4, 2)
     network, blocks = random_network(grid), context.blocks(PAPER)
     states = torch.randn(1, len(blocks), grid.patch_tokens, grid.token_channels, requires_grad=True)
-    velocity = masked_pass(network, states, LABELS[:1], torch.rand(len(blocks)), blocks, context)
+    velocity = network.velocities(states, LABELS[:1], blocks, PAPER, context)
     for index, block in enumerate(blocks):
         (gradient,) = torch.autograd.grad(velocity[:, index].sum(), states, retain_graph=True)
         reached = gradient[0].flatten(1).ne(0).any(1)
@@ -101,7 +102,7 @@ def test_the_papers_schedule_takes_14_calls_of_one_undoubled_batch(random_networ
     grid = Grid(2, 4, 2)
     network, calls, seen = random_network(grid), plan(PAPER, Context(True, True)), []
     network.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0].shape[:2]))
-    rollout(network, calls, KVCache(network, calls, 2), noise_for(grid), LABELS)
+    rollout(network, calls, noise_for(grid), LABELS)
     assert len(seen) == 14
     assert sum(blocks for _, blocks in seen) == 17
     assert {batch for batch, _ in seen} == {2}
@@ -118,7 +119,7 @@ def test_a_retraced_rollout_is_the_one_at_inference_and_moves_with_its_velocitie
     grid = Grid(2, 4, 2)
     network, calls = random_network(grid), plan(PAPER, context)
     with torch.no_grad():
-        trajectory = rollout(network, calls, KVCache(network, calls, 2), noise_for(grid), LABELS)
+        trajectory = rollout(network, calls, noise_for(grid), LABELS)
     drawn = retraced(network, trajectory, LABELS, PAPER, context)
     assert torch.equal(drawn, result(trajectory))
     # Each patch's steps span the time from 1 to 0, so a constant added to the velocity is taken from the result.
@@ -137,27 +138,23 @@ def test_a_taped_rollout_is_the_one_at_inference_and_has_its_true_gradient(rando
     @torch.no_grad()
     def after(change):
         weight.add_(change)
-        return result(rollout(network, calls, KVCache(network, calls, 2), noise, LABELS))[:, -1]
+        return result(rollout(network, calls, noise, LABELS))[:, -1]
 
-    drawn = result(rollout(network, calls, Tape(network), noise, LABELS))[:, -1]
+    drawn = result(rollout(network, calls, noise, LABELS))[:, -1]
     torch.testing.assert_close(drawn, after(0), rtol=0, atol=1e-4)
     moved = after(nudge) - after(-2 * nudge)
-    drawn = result(rollout(network, calls, Tape(network), noise, LABELS))[:, -1]
+    drawn = result(rollout(network, calls, noise, LABELS))[:, -1]
     (gradient,) = torch.autograd.grad(drawn, weight, moved)
     assert 2 * (gradient * nudge).sum().item() == pytest.approx(moved.square().sum().item(), rel=0.02)
 
 
-class GaussianFlow:
+class GaussianFlow(Network):
     """The exact velocity for data N(mean[label], 0.5²). Its ODE takes noise z to mean + 0.5 z."""
 
-    classes = 3
     means = torch.tensor([1.0, 0.0, -2.0, 0.25])
 
-    def modulations(self, labels, times, steps):
-        return [torch.stack(torch.broadcast_tensors(self.means[labels][:, None], times), dim=-1)[:, :, None]]
-
-    def __call__(self, states, patches, modulations, attend):
-        mean, t = modulations[0].split(1, dim=-1)
+    def velocities(self, states, labels, blocks, schedule, context):
+        mean, t = self.means[labels, None, None, None], torch.tensor([[[block.time(schedule)]] for block in blocks])
         slope = (t - (1 - t) * 0.25) / ((1 - t) ** 2 * 0.25 + t**2)
         return slope * (states - (1 - t) * mean) - mean
 
@@ -165,7 +162,7 @@ class GaussianFlow:
 def solver_error(steps, guidance=None):
     noise = noise_for(Grid(1, 4, 2))
     calls = plan(Schedule.uniform([steps] * 4), Context())
-    drawn = result(rollout(GaussianFlow(), calls, None, noise, LABELS, guidance))
+    drawn = result(rollout(GaussianFlow(Grid(1, 4, 2), 3), calls, noise, LABELS, guidance))
     weights = torch.tensor(guidance or [1.0] * 4)[:, None, None]
     mean = 0.25 + weights * (GaussianFlow.means[LABELS][:, None, None, None] - 0.25)
     return (drawn - (mean + 0.5 * noise)).abs().max().item()
@@ -178,3 +175,13 @@ def test_the_solver_converges_at_first_order_on_a_gaussian_flow():
 
 def test_guidance_moves_each_patch_by_its_own_weight():
     assert solver_error(200, guidance=[1.0, 1.5, 2.0, 3.0]) < 0.015
+
+
+@pytest.mark.parametrize("context", CONTEXTS, ids=str)
+@torch.no_grad()
+def test_the_default_stepper_samples_what_the_transformers_cache_does(random_network, context, monkeypatch):
+    grid = Grid(2, 4, 2)
+    network, calls = random_network(grid, step_embedding=True), plan(PAPER, context)
+    expected = rollout(network, calls, noise_for(grid), LABELS, [1.5] * 4)
+    monkeypatch.setattr(type(network), "stepper", Network.stepper)
+    torch.testing.assert_close(rollout(network, calls, noise_for(grid), LABELS, [1.5] * 4), expected, rtol=0, atol=1e-3)

@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,6 +29,7 @@ from xyzflow.storage.checkpoints import Checkpoints
 from xyzflow.storage.images import ImageStore
 from xyzflow.storage.trajectories import TrajectoryStore
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 BASE = """
 data: {{source: {home}/a, size: 4, channels: 3}}
 teacher: {{size: {{width: 8, depth: 1, heads: 1}}, steps: 3, batch_size: 4, lr: 1e-2, warmup_steps: 0}}
@@ -72,6 +74,8 @@ OTHER_VALUES = {
     "teacher.token": [2],
     "teacher.cell": [2],  # the default
     "teacher.label_dropout": [0.9],
+    "student.network": [f"{EXAMPLES}/mlp_network.py:build"],
+    "student.options": [{"width": 4}],
     "student.schedule": [[1, 2, 1, 1]],
     "student.more_schedules": [[[1, 1, 1, 1]], [[2, 1, 1, 1]]],
     "student.own_history": [False],
@@ -93,6 +97,7 @@ OTHER_VALUES = {
     "distill.held_out": [1, 100],
     "adversarial.validation_samples": [12],
     "adversarial.loss": ["frechet"],
+    "adversarial.options": [{"group": 2}],
     "adversarial.resnet": ["{home}/resnet1"],
     "adversarial.population_decay": [0.5],
     "adversarial.discriminator_lr": [0.1],

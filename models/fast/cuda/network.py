@@ -40,12 +40,11 @@ class _Matrices:
 
 
 class FusedNetwork:
-    """Stands in for a `Transformer` in one rollout. Casts and padded copies of its weights live only that long."""
+    """Stands in for `Transformer.forward` in one rollout. Casts and padded copies of weights live only that long."""
 
     def __init__(self, network: Transformer, dtype: torch.dtype) -> None:
         self.network, float8 = network, network.float8
         self.inputs = torch.float8_e4m3fn if float8 else dtype
-        self.classes, self.modulations = network.classes, network.modulations
         self.layers = [_Matrices(layer, dtype, float8) for layer in network.layers]  # type: ignore[arg-type]
 
     def __call__(self, blocks: Tensor, patches: Sequence[int], modulations: Sequence[Tensor], visit: Visit) -> Tensor:

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool1d
+from torch.nn.functional import adaptive_avg_pool1d, adaptive_avg_pool2d
 
-from ....models.critics.frechet import frechet_distance
+from ....models.critics.frechet import frechet_distance, moments
 from ....models.model import Model
 from ....models.noise import starting_noise
 from ....models.teachers.base import Teacher
@@ -16,11 +16,6 @@ DIMENSIONS = 96
 REGIONS = 4  # the paper's patches
 FITTED_ON = 2048
 CHUNK_VALUES = 2**17
-
-
-def pooled(features: list[Tensor]) -> Tensor:
-    """Each block's features, averaged over each quarter of its tokens."""
-    return torch.cat([adaptive_avg_pool1d(x.float().transpose(1, 2), REGIONS).flatten(1) for x in features], dim=1)
 
 
 class FeatureSpace:
@@ -34,7 +29,7 @@ class FeatureSpace:
         self.centre, self.basis = (part.to(ranks.device) for part in ranks.agree(_whitening(fitted)))
         features, labels = self._real(data, count, whiten=True)
         self.labels = torch.cat(ranks.gather(labels))
-        self.mean, self.covariance = _statistics(torch.cat(ranks.gather(features)))
+        self.mean, self.covariance = moments(torch.cat(ranks.gather(features)))
 
     def state_dict(self) -> dict[str, Tensor]:
         """On another machine the whitening may come out with other signs, to which no running statistics would fit."""
@@ -43,6 +38,14 @@ class FeatureSpace:
     def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
         for name, tensor in tensors.items():
             setattr(self, name, tensor.to(getattr(self, name).device, copy=True))
+
+    def features(self, latents: Tensor, labels: Tensor) -> Tensor:
+        """Each block's, averaged over each quarter of its tokens. For a teacher that has none, small latents serve."""
+        latents, labels = latents.to(self.ranks.device), labels.to(self.ranks.device)
+        if not self.teacher.lends_features:
+            return adaptive_avg_pool2d(latents, min(16, latents.shape[-1])).flatten(1)
+        blocks = self.teacher.features(latents, labels)
+        return torch.cat([adaptive_avg_pool1d(x.float().transpose(1, 2), REGIONS).flatten(1) for x in blocks], dim=1)
 
     def whiten(self, features: Tensor) -> Tensor:
         with torch.autocast(features.device.type, enabled=False):
@@ -58,22 +61,19 @@ class FeatureSpace:
             with self.ranks.autocast():
                 latents = model.sample_latents(labels, noise)
             latents = latents.clamp(-1, 1) if model.autoencoder is None else latents  # as the images will be
-            parts.append(self.whiten(self._features(latents, labels)).cpu())
-        drawn = torch.cat(self.ranks.gather(torch.cat(parts)))
-        return float(frechet_distance(*_statistics(drawn), self.mean, self.covariance))
+            parts.append(self.whiten(self.features(latents, labels)).cpu())
+        samples = torch.cat(self.ranks.gather(torch.cat(parts)))
+        return frechet_distance(*moments(samples), self.mean, self.covariance)
 
     @torch.no_grad()
     def _real(self, data: RealData, count: int, whiten: bool = False) -> tuple[Tensor, Tensor]:
         features, labels = [torch.empty(0)], [torch.empty(0, dtype=torch.long)]
         for indices in self.ranks.chunks(count, self.chunk):
             states, classes = data.read(indices, mirrored=indices % 2 == 1)
-            part = self._features(states, classes)
+            part = self.features(states, classes)
             features.append((self.whiten(part) if whiten else part).cpu())
             labels.append(classes)
         return torch.cat(features), torch.cat(labels)
-
-    def _features(self, latents: Tensor, labels: Tensor) -> Tensor:
-        return pooled(self.teacher.features(latents.to(self.ranks.device), labels.to(self.ranks.device)))
 
 
 def _whitening(features: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,7 +85,3 @@ def _whitening(features: Tensor) -> tuple[Tensor, Tensor]:
     keep = max(1, min(DIMENSIONS, len(features) // 4, int((energy > 1e-6 * energy[-1]).sum())))
     scaled = vectors[:, -keep:] / energy[-keep:].clamp_min(1e-12) * (len(features) - 1) ** 0.5
     return centre, standard.T @ scaled.float() / spread[:, None]
-
-
-def _statistics(features: Tensor) -> tuple[Tensor, Tensor]:
-    return features.double().mean(0), torch.atleast_2d(features.double().T.cov())

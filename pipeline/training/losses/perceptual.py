@@ -1,102 +1,122 @@
 """Fine-tuning in pixels: the student's samples take on real images' statistics, in two convolutional networks."""
 
+import math
 from collections.abc import Iterable
-from dataclasses import replace
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
-from ....models.critics.feature_networks import ResNetStages, Sorter
-from ....models.critics.population import ClassPopulation, class_moments
+from ....models.critics.feature_networks import AuxiliaryClassifier, ResNetStages, resnet_fingerprint
+from ....models.critics.population import LayerPopulation, class_moments
 from ....models.model import Model
-from ....models.networks.cache import Tape
-from ....models.networks.plan import plan
 from ....models.noise import generator, starting_noise
-from ....models.sampling import result, rollout
 from ....storage.order import batch_indices
-from ....storage.trajectories import TrajectoryStore
-from ...config.schema import Config
-from ...ranks import Ranks
-from ..classifier import train_sorter
-from ..objectives.base import Batch, Figures, Stateful
-from ..objectives.regression import Regression
-from ..real import RealData
+from ...config.section import Section
+from ...errors import PipelineError
+from ..classifier import train_classifier
+from ..optimiser import Metrics, Stateful
 from ..seeding import seeded
+from .base import Loss, Setup
 
 MOST_CLASSES = 100
 FITTED_ON = 8192
-RESNET_WEIGHT = 1.4  # the two networks then pull about equally hard
+RESNET_WEIGHT = 1.4  # the two networks' gradients are then about equal
 CHUNK_PIXELS = 2**16
 
+MEAN_RATE = 0.3  # a running mean that lags behind the student makes it oscillate
+CLASS_RATE = 0.05
+POINTS_PER_DIMENSION, FASTEST = 16, 0.4  # behind a running covariance, and its highest rate
 
-class Perceptual(Regression):
-    """It has no regression loss, but takes the schedules in turn and validates as regression does."""
+MOST_STEPS, EPOCHS = 1500, 8  # of the auxiliary classifier
+REAL, GENERATED = 48, 16  # in its batch
+NOISE = 0.1  # without it, faint noise in the background would give every generated image away
 
-    score = "validation_distance"
+
+class PerceptualSettings(Section):
+    resnet: str = Field("microsoft/resnet-18", description="A ResNet's hub name or folder")
+
+
+class PerceptualLoss(Loss):
+    Settings = PerceptualSettings
+    rates: ClassVar = {"lr": 2e-4, "muon_lr": 4e-3}
+    with_regression, bounded = False, True
     momentum = 0.75  # with more, the student overshoots the running statistics
 
-    def __init__(self, model: Model, store: TrajectoryStore, data: RealData, config: Config, ranks: Ranks) -> None:
-        super().__init__(replace(model, bounded=True), store, config.adversarial, config, ranks)
-        self.network.recompute = False  # a layer that ran again would find other blocks in its slots
-        self.data, self.samples, self.classes = data, config.adversarial.validation_samples, len(model.classes)
-        self.chunk = max(1, CHUNK_PIXELS // max(32, model.grid.size) ** 2)
-        self.order = batch_indices(self.seed, 0, max(FITTED_ON, self.samples), len(data))
-        with seeded(self.seed):
-            self.sorter = Sorter(model.grid.channels, model.grid.size, self.classes).requires_grad_(False)
-        self.observers = [self.sorter.to(ranks.device), ResNetStages(config.adversarial.resnet).to(ranks.device)]
-        blank = torch.zeros(1, *model.grid.shape, device=ranks.device)
-        own, pretrained = (observer(blank) for observer in self.observers)
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        grid, device = setup.student.grid, self.ranks.device
+        self.data, self.samples, self.classes = setup.data, self.settings.validation_samples, len(setup.student.classes)
+        self.chunk = max(1, CHUNK_PIXELS // max(32, grid.size) ** 2)
+        self.order = batch_indices(setup.seed, 0, max(FITTED_ON, self.samples), len(self.data))
+        with seeded(setup.seed):
+            self.classifier = AuxiliaryClassifier(grid.channels, grid.size, self.classes).requires_grad_(False)
+        self.networks = [self.classifier.to(device), ResNetStages(self.settings.resnet).to(device)]
+        own, pretrained = (network(torch.zeros(1, *grid.shape, device=device)) for network in self.networks)
         self.weights = [1.0] * len(own) + [RESNET_WEIGHT] * len(pretrained)
-        layers = [x.shape for x in own + pretrained]
-        self.populations = [ClassPopulation(n, width, self.classes).to(ranks.device) for _, n, width in layers]
+        self.populations = [LayerPopulation(*x.shape[1:], self.classes).to(device) for x in own + pretrained]
 
-    def state(self) -> dict[str, Stateful]:
-        return super().state() | {"sorter": self.sorter, "populations": nn.ModuleList(self.populations)}
+    def __call__(self, fake: Tensor, real: Tensor, labels: Tensor, share: float) -> Tensor:
+        layers = zip(self.weights, self.populations, self._features(fake), strict=True)
+        return torch.stack([weight * p.loss(p.project(x), labels) for weight, p, x in layers]).sum()
 
     def begin(self) -> None:
-        train_sorter(self.sorter, self.data, self.store, self.count, self.seed, self.ranks)
+        if self.ranks.first:
+            steps = min(MOST_STEPS, math.ceil(EPOCHS * len(self.data) / REAL))
+            train_classifier("classifier", self.classifier.requires_grad_(), self._examples, steps, lr=2e-3, warmup=20)
+        self._agree(self.classifier.requires_grad_(False))
         chunks = self.ranks.chunks(min(FITTED_ON, len(self.data)), self.chunk)
         real = (self.data.read(self.order[rows], mirrored=rows % 2 == 1) for rows in chunks)
         for population, moments in zip(self.populations, self._moments(real, projected=False), strict=True):
             population.fit(moments)
-        for tensor in nn.ModuleList(self.populations).buffers():
-            tensor.copy_(self.ranks.agree(tensor.cpu()))  # an eigenvector's sign may differ between machines
+            self._agree(population)  # an eigenvector's sign may differ between machines
 
-    def batch(self, step: int) -> Batch:
-        random = generator("adversarial", self.seed, step)
-        noise = random.standard_normal((self.settings.batch_size, *self.model.grid.shape), np.float32)
-        _, labels = self.data.read(self.indices(step, len(self.data)))
-        return {"noise": torch.from_numpy(noise[self.rows]), "labels": labels}
-
-    def loss(self, batch: Batch) -> Tensor:
-        """Its gradient passes through every call of the rollout."""
-        grid, calls, labels = self.model.grid, plan(self.schedule, self.model.context), batch["labels"]
-        drawn = grid.join(result(rollout(self.network, calls, Tape(self.network), grid.split(batch["noise"]), labels)))
-        with torch.autocast(drawn.device.type, enabled=False):
-            layers = zip(self.weights, self.populations, self._features(drawn), strict=True)
-            return torch.stack([weight * p.loss(p.project(x), labels) for weight, p, x in layers]).sum()
-
-    def learn(self, step: int, batch: Batch) -> Figures:
-        figures = self.backward(batch)
-        if step == 0:
-            # The populations hold no sample yet, and the optimisers would make a whole step of the rounding error.
-            self.optimiser.gradient.zero_()
-        figures |= self.apply(step)
+    def update(self) -> Metrics:
         for population in self.populations:
             self.ranks.sum(population.newcomers)
-            population.update()
-        return figures
+            points, width = self.settings.batch_size * population.positions, len(population.covariance)
+            population.update(MEAN_RATE, CLASS_RATE, min(FASTEST, points / (POINTS_PER_DIMENSION * width)))
+        return {}
 
-    def validate(self, model: Model) -> dict[str, float]:
-        drawn = (self._drawn(model, rows) for rows in self.ranks.chunks(self.samples, self.chunk))
-        moments = self._moments(drawn, projected=True)
-        layers = zip(self.weights, self.populations, moments, strict=True)
-        return super().validate(model) | {self.score: sum(weight * p.distance(m) for weight, p, m in layers)}
+    def state(self) -> dict[str, Stateful]:
+        return {"sorter": self.classifier, "populations": nn.ModuleList(self.populations)}  # as checkpoints name them
+
+    def distance(self, model: Model) -> float:
+        samples = (self._sampled(model, rows) for rows in self.ranks.chunks(self.samples, self.chunk))
+        layers = zip(self.weights, self.populations, self._moments(samples, projected=True), strict=True)
+        return sum(weight * population.distance(moments) for weight, population, moments in layers)
+
+    @classmethod
+    def check(cls, settings: Any, pixels: bool, classes: int) -> None:
+        if not pixels or classes > MOST_CLASSES:
+            raise PipelineError(
+                f"The perceptual loss needs grey or RGB pixels, with no autoencoder, in up to {MOST_CLASSES} "
+                "classes. Set adversarial.loss=frechet."
+            )
+        resnet_fingerprint(settings.resnet)
+
+    @classmethod
+    def key(cls, settings: Any) -> dict[str, Any]:
+        return super().key(settings) | {"resnet": resnet_fingerprint(settings.resnet)}
+
+    def _examples(self, step: int) -> tuple[Tensor, Tensor]:
+        """Real images, and the teacher's stored ones as classes of their own."""
+        seed, random = self.setup.seed, generator("sorter", self.setup.seed, step)
+        real, labels = self.data.read(batch_indices(seed, step, REAL, len(self.data)), random.random(REAL) < 0.5)
+        states, generated = self.setup.store.read(batch_indices(seed, step, GENERATED, self.setup.trajectories))
+        pixels = torch.cat([real, torch.from_numpy(states[:, -1]).float().clamp(-1, 1)])
+        pixels += NOISE * torch.from_numpy(random.standard_normal(pixels.shape, np.float32))
+        kinds = torch.cat([labels, torch.from_numpy(generated) + self.classes])
+        return self.classifier.logits(pixels.to(self.ranks.device)), kinds.to(self.ranks.device)
+
+    def _agree(self, module: nn.Module) -> None:
+        module.load_state_dict(self.ranks.agree({name: tensor.cpu() for name, tensor in module.state_dict().items()}))
 
     def _features(self, pixels: Tensor) -> list[Tensor]:
         """Of the images as users will get them."""
-        return [x for observer in self.observers for x in observer(pixels.clamp(-1, 1))]
+        return [x for network in self.networks for x in network(pixels.clamp(-1, 1))]
 
     @torch.no_grad()
     def _moments(self, batches: Iterable[tuple[Tensor, Tensor]], projected: bool) -> list[Tensor]:
@@ -108,8 +128,8 @@ class Perceptual(Regression):
                 total += class_moments(p.project(x) if projected else x, labels.to(x.device), self.classes)
         return [self.ranks.sum(total) for total in totals]
 
-    def _drawn(self, model: Model, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+    def _sampled(self, model: Model, rows: np.ndarray) -> tuple[Tensor, Tensor]:
         _, labels = self.data.read(self.order[rows])
-        noise = starting_noise("validate", self.seed, rows.tolist(), model.grid.shape)
+        noise = starting_noise("validate", self.setup.seed, rows.tolist(), model.grid.shape)
         with self.ranks.autocast():
             return model.sample_latents(labels, noise), labels

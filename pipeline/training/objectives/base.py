@@ -2,8 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from collections.abc import Iterator
 
 import numpy as np
 from torch import Tensor
@@ -13,30 +12,23 @@ from ....storage.order import batch_indices
 from ...config.method import Training
 from ...config.schema import Config
 from ...ranks import Ranks
-from ..optimiser import Optimiser, rate_factor
+from ..optimiser import Metrics, Optimiser, Stateful, rate_factor
 
 Batch = dict[str, Tensor]
-Figures = dict[str, Tensor | float]
 
 CPU_ACTIVATIONS = 2**25
 """Tokens × width × depth that a CPU holds at once, in about 3 GB: two samples of Base. More is slower there."""
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> Mapping[str, Tensor]: ...
-
-    def load_state_dict(self, tensors: Any, /) -> Any: ...
 
 
 class Objective(ABC):
     unit = 1
     """Samples that must stay together when a batch is shared out."""
     score: str | None = None
-    """The validation figure whose lowest value picks the weights to keep. Without one, the last are kept."""
+    """The validation metric whose lowest value picks the weights to keep. Without one, the last are kept."""
     error: str
-    """The validation figure that must not end above its start, where there is no `score`."""
+    """The validation metric that must not end above its start, where there is no `score`."""
     tolerance = 1.0
-    """How many times its start that figure may end at."""
+    """How many times its start that metric may end at."""
     momentum = 0.9
 
     def __init__(self, model: Model, settings: Training, config: Config, ranks: Ranks) -> None:
@@ -44,9 +36,9 @@ class Objective(ABC):
         self.model, self.network, self.settings = model, model.network, settings
         self.seed, self.ranks = config.seed, ranks
         self.micro_batch = config.compute.micro_batch or (
-            _cpu_micro_batch(model) if model.network.device.type == "cpu" else None
+            _cpu_micro_batch(model) if ranks.device.type == "cpu" else None
         )
-        muon = self.network.products() if settings.muon_lr else []
+        muon = self.network.hidden_matrices() if settings.muon_lr else []
         self.optimiser = Optimiser(self.network, ranks, settings.weight_decay, self.momentum, muon)
 
     def begin(self) -> None:  # noqa: B027
@@ -60,10 +52,10 @@ class Objective(ABC):
     def loss(self, batch: Batch) -> Tensor:
         """The mean over some rows."""
 
-    def step(self, step: int, batch: Batch) -> Figures:
-        """Change the weights. Each figure is this rank's term of a sum over ranks."""
-        figures = self.backward(batch)
-        return figures | self.apply(step)
+    def step(self, step: int, batch: Batch) -> Metrics:
+        """Change the weights. Each metric is this rank's term of a sum over ranks."""
+        metrics = self.backward(batch)
+        return metrics | self.apply(step)
 
     @abstractmethod
     def validate(self, model: Model) -> dict[str, float]: ...
@@ -71,23 +63,23 @@ class Objective(ABC):
     def state(self) -> dict[str, Stateful]:
         return {"network": self.network, "optimiser": self.optimiser}
 
-    def backward(self, batch: Batch) -> Figures:
-        figures: Figures = defaultdict(float)
+    def backward(self, batch: Batch) -> Metrics:
+        metrics: Metrics = defaultdict(float)
         for share, part in self.parts(batch):
             with self.ranks.autocast():
                 loss = share * self.loss(part)
             loss.backward()
-            figures["loss"] += loss.detach()
-        return figures
+            metrics["loss"] += loss.detach()
+        return metrics
 
-    def apply(self, step: int) -> Figures:
+    def apply(self, step: int) -> Metrics:
         settings, factor = self.settings, rate_factor(self.settings, step)
         norm = self.optimiser.step(factor * settings.lr, settings.clip, factor * (settings.muon_lr or 0))
         return self.once(gradient_norm=norm, lr=factor * settings.lr)
 
-    def once(self, **figures: Tensor | float) -> Figures:
-        """Figures that all ranks hold alike, as terms of a sum."""
-        return dict(figures) if self.ranks.first else {}
+    def once(self, **metrics: Tensor | float) -> Metrics:
+        """Metrics that all ranks hold alike, as terms of a sum."""
+        return dict(metrics) if self.ranks.first else {}
 
     @property
     def rows(self) -> slice:
@@ -109,5 +101,4 @@ class Objective(ABC):
 
 def _cpu_micro_batch(model: Model) -> int:
     blocks = len(model.context.blocks(model.schedule)) if model.is_student else model.grid.patches
-    size = model.network.size
-    return max(1, CPU_ACTIVATIONS // (blocks * model.grid.patch_tokens * size.width * size.depth))
+    return max(1, CPU_ACTIVATIONS // (model.network.activations(blocks * model.grid.patch_tokens) or 1))

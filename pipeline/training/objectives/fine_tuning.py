@@ -1,6 +1,6 @@
-"""Fine-tuning against real data, with the regression loss still on (Appendix A)."""
+"""Fine-tuning against real data (Appendix A). A `Loss` judges the student's own samples, made as at inference."""
 
-from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,82 +8,84 @@ from torch import Tensor
 
 from ....models.losses import adaptive_weight, retraced
 from ....models.model import Model
+from ....models.networks.plan import plan
 from ....models.noise import generator
-from ....models.sampling import result
-from ....models.teachers.base import Teacher
-from ....storage.trajectories import TrajectoryStore
+from ....models.sampling import result, rollout
 from ...config.schema import Config
-from ...ranks import Ranks
-from ..losses.feature_space import FeatureSpace
-from ..losses.hinge import Critic, Heads, Matching
-from ..real import RealData
+from ..losses.base import Setup
+from ..losses.table import loss_named
+from ..optimiser import Metrics, Stateful
 from ..seeding import seeded
-from .base import Batch, Figures, Stateful
+from .base import Batch
 from .regression import Regression
 
 
 class FineTuning(Regression):
     score = "validation_distance"
 
-    def __init__(
-        self, model: Model, teacher: Teacher, store: TrajectoryStore, data: RealData, config: Config, ranks: Ranks
-    ) -> None:
-        settings = config.adversarial
-        super().__init__(model, store, settings, config, ranks)
-        self.adversarial, self.teacher, self.data = settings, teacher, data
-        self.space = FeatureSpace(teacher, data, settings.validation_samples, self.seed, ranks)
-        with seeded(self.seed):
-            self.critic: Critic = (
-                Heads(self.space, data.read(np.arange(1)), settings)
-                if settings.loss == "hinge"
-                else Matching(self.space, settings)
-            )
-        self.unit = self.critic.unit
+    def __init__(self, setup: Setup, config: Config) -> None:
+        self.adversarial, self.data = config.adversarial, setup.data
+        with seeded(config.seed):
+            self.critic = critic = loss_named(config.adversarial.loss).build(setup)
+        self.unit, self.momentum = critic.unit, critic.momentum
+        student = replace(setup.student, bounded=critic.bounded)
+        super().__init__(student, setup.store, config.adversarial, config, setup.ranks)
 
     def state(self) -> dict[str, Stateful]:
-        return super().state() | {"feature_space": self.space} | self.critic.state()
+        return super().state() | self.critic.state()
+
+    def begin(self) -> None:
+        self.critic.begin()
 
     def batch(self, step: int) -> Batch:
         size, random = self.settings.batch_size, generator("adversarial", self.seed, step)
-        real, labels = self.data.read(self.indices(step, len(self.data)), random.random(size)[self.rows] < 0.5)
+        balanced = self.critic.with_regression
+        flips = random.random(size) if balanced else None  # the order of these numbers is part of every result
         noise = torch.from_numpy(random.standard_normal((size, *self.model.grid.shape), np.float32)[self.rows])
-        return super().batch(step) | {"real": real, "real_labels": labels, "noise": noise}
+        mirrored = (random.random(size) if flips is None else flips)[self.rows] < 0.5
+        real, labels = self.data.read(self.indices(step, len(self.data)), mirrored)
+        return (super().batch(step) if balanced else {}) | {"real": real, "real_labels": labels, "noise": noise}
 
-    def learn(self, step: int, batch: Batch) -> Figures:
-        started = step >= self.adversarial.start_step
+    def learn(self, step: int, batch: Batch) -> Metrics:
         gradient = self.optimiser.gradient
-        figures = self.backward(batch)
-        regression, regression_pull = gradient.clone(), self._pull()
-        gradient.zero_()
-        figures |= self._contest(batch, started)
+        if not self.critic.with_regression:
+            # At the first step a loss has seen no sample, and the optimisers would make a whole step of rounding error.
+            metrics: Metrics = {"loss": self._judge(batch, learning=step > 0)}
+            return metrics | self.critic.update() | self.apply(step)
 
-        weight = self.adversarial.weight * adaptive_weight(regression_pull, self._pull()) * started
+        started = step >= self.adversarial.start_step
+        metrics = self.backward(batch)
+        regression, regression_at_output = gradient.clone(), self._gradient_at_output()
+        gradient.zero_()
+        metrics["generator_loss"] = self._judge(batch, started)
+        weight = self.adversarial.weight * adaptive_weight(regression_at_output, self._gradient_at_output()) * started
         gradient.mul_(weight).add_(regression)
-        self.critic.learn()
-        return figures | self.apply(step) | self.once(adversarial_weight=weight)
+        return metrics | self.critic.update() | self.apply(step) | self.once(adversarial_weight=weight)
 
     def validate(self, model: Model) -> dict[str, float]:
-        return super().validate(model) | {"validation_distance": self.space.distance(model)}
+        return super().validate(model) | {self.score: self.critic.distance(model)}
 
-    def _pull(self) -> Tensor:
-        """The whole batch's gradient at the output layer, so that every rank finds the same weight."""
-        gradient = self.network.output.weight.grad
+    def _gradient_at_output(self) -> Tensor:
+        """Of the whole batch, so that every rank finds the same weight."""
+        gradient = self.network.output_weight().grad
         assert gradient is not None
         return self.ranks.sum(gradient.clone())
 
-    def _contest(self, batch: Batch, started: bool) -> Figures:
-        """The critic judges the student's own rollout, as at inference."""
-        model = self.model
-        figures: Figures = defaultdict(float)
+    def _judge(self, batch: Batch, learning: bool) -> Tensor | float:
+        """The critic's loss, whose gradient is added to the student's if that is `learning`."""
+        total: Tensor | float = 0.0
         for share, part in self.parts(batch):
-            labels = part["real_labels"]
             with self.ranks.autocast():
-                own = model.trajectory(labels, part["noise"], self.schedule)
-                drawn = retraced(self.network, own, labels, self.schedule, model.context) if started else result(own)
-            fake = self.teacher.features(model.grid.join(drawn), labels)
-            loss, critics = self.critic.judge(fake, part["real"], labels, share)
-            if started:
+                fake = self._samples(part["noise"], part["real_labels"], learning)
+            loss = share * self.critic(fake, part["real"], part["real_labels"], share)
+            if learning:
                 loss.backward(inputs=self.optimiser.parameters)
-            for name, value in {"generator_loss": loss.detach(), **critics}.items():
-                figures[name] += value
-        return figures
+            total += loss.detach()
+        return total
+
+    def _samples(self, noise: Tensor, labels: Tensor, learning: bool) -> Tensor:
+        model, grid, schedule = self.model, self.model.grid, self.schedule
+        if not self.critic.with_regression:
+            return grid.join(result(rollout(self.network, plan(schedule, model.context), grid.split(noise), labels)))
+        own = model.trajectory(labels, noise, schedule)
+        return grid.join(retraced(self.network, own, labels, schedule, model.context) if learning else result(own))

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ....models.losses import flow_matching_loss
 from ....models.model import Model
+from ....models.networks.transformer import Transformer
 from ....models.noise import generator
 from ...config.schema import Config
 from ...ranks import Ranks
@@ -43,5 +44,6 @@ class FlowMatching(Objective):
 
 
 def _loss(model: Model, batch: Batch) -> Tensor:
+    assert isinstance(model.network, Transformer)
     data, noise = model.grid.split(batch["data"]), model.grid.split(batch["noise"])
     return flow_matching_loss(model.network, data, noise, batch["labels"], batch["times"])

@@ -13,7 +13,8 @@ from ....storage.trajectories import TrajectoryStore
 from ...config.method import Training
 from ...config.schema import Config
 from ...ranks import Ranks
-from .base import Batch, Figures, Objective
+from ..optimiser import Metrics
+from .base import Batch, Objective
 
 
 def held_out_count(config: Config) -> int:
@@ -32,11 +33,11 @@ class Regression(Objective):
         self.schedule = model.schedule  # that of the step under way
         self.error = "mean_" * (len(self.schedules) > 1) + "training_" * (not self.held_out) + "rollout_error"
 
-    def step(self, step: int, batch: Batch) -> Figures:
+    def step(self, step: int, batch: Batch) -> Metrics:
         self.schedule = self.schedules[step % len(self.schedules)]
         return self.learn(step, batch)
 
-    def learn(self, step: int, batch: Batch) -> Figures:
+    def learn(self, step: int, batch: Batch) -> Metrics:
         return super().step(step, batch)
 
     def batch(self, step: int) -> Batch:

@@ -1,8 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
+from torch.nn.functional import pad
 
 from xyzflow.models.critics.frechet import frechet_distance
-from xyzflow.models.critics.population import ClassPopulation, class_moments, class_statistics
+from xyzflow.models.critics.population import LayerPopulation, class_moments, class_statistics
+from xyzflow.pipeline.training.losses.frechet import FrechetLoss
 
 LABELS = torch.tensor([0, 1, 1] * 20)  # class 2 has no image
 
@@ -27,7 +31,7 @@ def distance(points, real):
 
 @pytest.fixture
 def fitted():
-    population = ClassPopulation(positions=4, width=3, classes=3)
+    population = LayerPopulation(positions=4, width=3, classes=3)
     population.fit(class_moments(features(0), LABELS, 3))
     return population
 
@@ -50,7 +54,7 @@ def test_a_settled_population_gives_the_frechet_distance_and_its_gradient(fitted
     real, points = fitted.project(features(0)), fitted.project(features(1))
     for _ in range(60):
         fitted.loss(points, LABELS)
-        fitted.update()
+        fitted.update(0.3, 0.05, 0.4)
     expected = distance(points, real)
     assert fitted.distance(class_moments(points, LABELS, 3)) == pytest.approx(expected, rel=1e-4)
 
@@ -59,3 +63,22 @@ def test_a_settled_population_gives_the_frechet_distance_and_its_gradient(fitted
     loss = fitted.loss(points.requires_grad_(), LABELS)
     assert loss.item() == pytest.approx(expected, rel=1e-3)
     assert (torch.autograd.grad(loss, points)[0] * nudge).sum().item() == pytest.approx(change, rel=1e-2)
+
+
+def test_the_frechet_losses_population_is_the_running_average_of_the_samples_moments():
+    real, batches = features(0, 1)[:, 0].double(), [features(seed, 1)[:, 0].double() for seed in (1, 2)]
+    space = SimpleNamespace(mean=real.mean(0), covariance=real.T.cov(correction=0), whiten=lambda x: x)
+    space.features = lambda x, labels: x
+    loss = object.__new__(FrechetLoss)
+    loss.space, loss.settings = space, SimpleNamespace(population_decay=0.5)
+    loss.ranks = SimpleNamespace(device="cpu", sum=lambda x: x)
+    loss.load_state_dict({"moments": pad(real, (0, 1), value=1).T @ pad(real, (0, 1), value=1) / 60})
+    for batch in batches:
+        for rows in torch.arange(60).split(25):
+            loss(batch[rows], None, LABELS[rows], len(rows) / 60)
+        loss.update()
+    mixture = torch.cat([real, batches[0], batches[1], batches[1]])  # with the weights ¼, ¼ and ½
+    torch.testing.assert_close(loss.population.means[0], mixture.mean(0))
+    torch.testing.assert_close(loss.population.covariance, mixture.T.cov(correction=0))
+    expected = frechet_distance(mixture.mean(0), mixture.T.cov(correction=0), space.mean, space.covariance)
+    assert loss(mixture, None, LABELS.repeat(4), 1).item() == pytest.approx(expected)

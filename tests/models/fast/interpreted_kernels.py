@@ -1,5 +1,7 @@
 """Prints the fused paths' relative errors. Triton reads TRITON_INTERPRET on import, so this is a process of its own."""
 
+from unittest import mock
+
 import torch
 from diffusers import AutoencoderKL
 
@@ -7,7 +9,6 @@ from xyzflow.models.context import Context
 from xyzflow.models.fast.cuda import decoder
 from xyzflow.models.fast.cuda.network import FusedNetwork
 from xyzflow.models.grid import Grid
-from xyzflow.models.networks.cache import KVCache
 from xyzflow.models.networks.plan import plan
 from xyzflow.models.networks.transformer import Size, Transformer
 from xyzflow.models.sampling import result, rollout
@@ -31,8 +32,9 @@ def main():
     network, noise = randomised(Transformer(Size(24, 2, 2), grid, 2)), grid.split(torch.randn(2, *grid.shape))
     for context in Context(), Context(True, True), Context(True, False, True):
         calls = plan(Schedule.uniform([2, 2, 1, 1]), context)
-        runners = FusedNetwork(network, torch.float32), network
-        report(*(result(rollout(runner, calls, KVCache(network, calls, 2), noise, labels)) for runner in runners))
+        plain = result(rollout(network, calls, noise, labels))
+        with mock.patch.object(network, "forward", FusedNetwork(network, torch.float32)):
+            report(result(rollout(network, calls, noise, labels)), plain)
 
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_types": ("UpDecoderBlock2D",) * 2}
     module, codes = randomised(AutoencoderKL(**blocks, block_out_channels=(32, 64))), torch.randn(2, 4, 5, 5)

@@ -18,7 +18,6 @@ from xyzflow.models.fast.compilation import compiled
 from xyzflow.models.fast.hardware import TUNED_CUDA, best_dtype, can_fuse, tuned_cuda
 from xyzflow.models.grid import Grid
 from xyzflow.models.model import Model
-from xyzflow.models.networks.cache import KVCache
 from xyzflow.models.networks.plan import plan
 from xyzflow.models.networks.transformer import Size
 from xyzflow.models.sampling import result, rollout
@@ -32,10 +31,9 @@ LABELS = torch.tensor([0, 2])
 @torch.no_grad()
 def test_the_sampler_compiles_as_one_graph_with_static_shapes(random_network):
     network, graphs = random_network(GRID, Size(8, 1, 1)), []
-    cache = KVCache(network, CALLS, 2)
 
     def sample(noise, labels):
-        return result(rollout(network, CALLS, cache, noise, labels))
+        return result(rollout(network, CALLS, noise, labels))
 
     fast = torch.compile(sample, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     for labels in LABELS, LABELS.flip(0):
@@ -63,8 +61,8 @@ def test_a_ninth_shape_is_compiled_too_in_any_thread(monkeypatch):
 def test_the_sampler_never_reads_a_value_on_the_host(random_network, guidance):
     """Tensors on the meta device have no values, so reading one raises."""
     network = random_network(GRID, Size(8, 1, 1), history_bias=not guidance, step_embedding=not guidance).to("meta")
-    noise, cache = GRID.split(torch.empty(2, *GRID.shape, device="meta")), KVCache(network, CALLS, 4 if guidance else 2)
-    assert result(rollout(network, CALLS, cache, noise, LABELS.to("meta"), guidance)).shape == noise.shape
+    noise = GRID.split(torch.empty(2, *GRID.shape, device="meta"))
+    assert result(rollout(network, CALLS, noise, LABELS.to("meta"), guidance)).shape == noise.shape
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from xyzflow.models.fast.hardware import TUNED_CUDA, can_fuse, has_float8
 from xyzflow.models.grid import Grid
 from xyzflow.models.losses import regression_loss
 from xyzflow.models.model import Model
-from xyzflow.models.networks import sampler
+from xyzflow.models.networks import transformer
 from xyzflow.models.networks.transformer import Size
 from xyzflow.models.schedule import Schedule
 
@@ -107,7 +107,7 @@ def test_float8_draws_nearly_the_same_until_it_is_turned_off(build, shape):
 
 
 def test_without_triton_the_plain_path_draws_the_same(build, monkeypatch):
-    monkeypatch.setattr(sampler, "can_fuse", lambda _: False)
+    monkeypatch.setattr(transformer, "can_fuse", lambda _: False)
     model, gpu = build(), on_gpu(build(), torch.float16)
     for seed in range(3):
         assert error(latents(gpu, seed=seed), latents(model, seed=seed)) < 5e-3
@@ -136,7 +136,7 @@ def test_a_replay_leaves_earlier_results_alone(build):
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("change", ["in place", "replaced"])
 def test_a_replay_follows_changing_weights_under_autocast(build, monkeypatch, change, fused):
-    monkeypatch.setattr(sampler, "can_fuse", lambda _: fused)
+    monkeypatch.setattr(transformer, "can_fuse", lambda _: fused)
     model = build("odd MLP, heads of 80")
     gpu = on_gpu(model)
     gpu.network.requires_grad_()  # autocast caches the casts of such weights

@@ -1,10 +1,8 @@
 """Weights as diffusers and its training scripts save them."""
 
 import logging
-import runpy
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +13,7 @@ from xyzflow.models.autoencoder import Autoencoder, describe_autoencoder
 from xyzflow.models.errors import ModelError
 from xyzflow.models.teachers.opening import describe_teacher, open_teacher
 
-small = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("small_models.py"))))
+from .. import small_models as small
 
 FORMATS = [
     {"variant": "fp16"},

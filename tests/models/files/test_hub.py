@@ -2,12 +2,10 @@
 
 import hashlib
 import json
-import runpy
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,7 +18,7 @@ from xyzflow.models.files import repository
 from xyzflow.models.teachers.opening import describe_teacher, open_teacher
 from xyzflow.pipeline.commands.export import export
 
-small = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("small_models.py"))))
+from .. import small_models as small
 
 COMMIT = "c0ffee00" * 5
 

@@ -1,8 +1,6 @@
 import argparse
 import json
 import os
-import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +12,7 @@ from xyzflow.models.files.xar import GRID, import_xar
 from xyzflow.models.networks.mask import patch_causal_pass
 from xyzflow.models.networks.transformer import SIZES, Size, Transformer
 
-write_checkpoint = runpy.run_path(str(Path(__file__).with_name("rule_checkpoints.py")))["write_checkpoint"]
+from .rule_checkpoints import write_checkpoint
 
 GUIDANCE = {"ode_unguided": 1.0, "ode_constant": 2.3, "ode_ramp": np.linspace(1, 2.3, 4).tolist()}
 

@@ -1,9 +1,6 @@
 """A diffusers teacher's steps, with denoisers whose answers are known."""
 
-import runpy
 from itertools import pairwise
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +9,7 @@ from diffusers import DDIMPipeline, DDIMScheduler
 from xyzflow.models.errors import ModelError
 from xyzflow.models.teachers.opening import describe_teacher, open_teacher
 
-small = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("small_models.py"))))
+from .. import small_models as small
 
 NOISE = torch.randn(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 LABELS = torch.zeros(2, dtype=torch.long)

@@ -1,10 +1,8 @@
 import os
-import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +13,7 @@ from xyzflow.models.errors import ModelError
 from xyzflow.models.files import weights
 from xyzflow.models.teachers.opening import describe_teacher, open_teacher
 
-small = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("small_models.py"))))
+from .. import small_models as small
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "toy_teacher.py"
 PLUGIN = """

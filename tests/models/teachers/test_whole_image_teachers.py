@@ -1,7 +1,5 @@
-import runpy
 from itertools import pairwise
 from pathlib import Path
-from types import SimpleNamespace
 
 import diffusers
 import pytest
@@ -11,7 +9,7 @@ from diffusers import DDIMPipeline, DDIMScheduler, DiffusionPipeline
 from xyzflow.models.errors import ModelError
 from xyzflow.models.teachers.opening import describe_teacher, open_teacher
 
-small = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("small_models.py"))))
+from .. import small_models as small
 
 CPU = torch.device("cpu")
 LABELS = torch.tensor([3, 999])

@@ -1,8 +1,6 @@
-import runpy
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,8 +19,9 @@ from xyzflow.storage.artifacts import Workdir
 from xyzflow.storage.errors import DamageError
 from xyzflow.storage.folder import Folder
 
+from ...models import small_models as small
+
 ROOT = Path(__file__).parents[3]
-small = SimpleNamespace(**runpy.run_path(str(ROOT / "tests" / "models" / "small_models.py")))
 
 
 def seeded(seed):

@@ -20,7 +20,7 @@ from xyzflow.pipeline.ranks import Ranks
 from xyzflow.pipeline.runner import check, run_stage, standings
 from xyzflow.pipeline.stage import Work
 from xyzflow.pipeline.tracking import Tracker
-from xyzflow.pipeline.training.ema import Average
+from xyzflow.pipeline.training.ema import EMA
 from xyzflow.pipeline.training.losses import feature_space
 from xyzflow.pipeline.training.optimiser import rate_factor
 from xyzflow.storage.checkpoints import Checkpoints
@@ -38,7 +38,7 @@ def test_the_ema_warms_up_and_then_holds_its_decay():
 
     model = Holder(torch.nn.Linear(1, 1, bias=False))
     model.network.weight.data.fill_(0)
-    average, seen = Average(model, decay=0.2), []
+    average, seen = EMA(model, decay=0.2), []
     for step, value in enumerate([10.0, 20.0, 0.0]):
         model.network.weight.data.fill_(value)
         average.update(step)
@@ -65,7 +65,7 @@ def test_the_hinge_heads_learn_to_tell_real_from_fake(trained):
     objective = standing.stage.objective(
         Work(standing.artifact, standing.inputs, Ranks(tuning.config.compute), Tracker())
     )
-    heads, teacher = objective.state()["heads"], objective.teacher
+    heads, teacher = objective.state()["heads"], objective.critic.teacher
     assert isinstance(heads, Discriminator)
 
     @torch.no_grad()

@@ -2,8 +2,12 @@
 
 import hashlib
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from .user_code import plugin_files
+from .weights import fingerprint
 
 _WEIGHTS = {".bin", ".ckpt", ".h5", ".msgpack", ".npz", ".onnx", ".pickle", ".pkl", ".pt", ".pth", ".safetensors"}
 _SETTINGS = {".json", ".npy", ".py", ".toml", ".yaml", ".yml"}
@@ -49,3 +53,9 @@ def _path(value: Any) -> Path | None:
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def plugin_fingerprint(source: str, setting: str, options: Mapping[str, Any]) -> str:
+    """Of the function's name, the code and the options, wherever their files lie."""
+    name, code = source.rpartition(":")[2], sorted(map(_digest, plugin_files(source, setting)))
+    return f"{name} {fingerprint(code, {key: content(value) for key, value in options.items()})}"

@@ -1,0 +1,112 @@
+"""What a fine-tuning loss is given, and what it implements. Subclass `Loss` to bring your own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+from pydantic import Field, ValidationInfo, field_validator
+from torch import Tensor
+
+from ....models.model import Model
+from ....models.teachers.base import Teacher
+from ....storage.trajectories import TrajectoryStore
+from ...config.section import CountOrZero, Real, Section
+from ...ranks import Ranks
+from ..optimiser import Metrics, Stateful
+from ..real import RealData
+from .feature_space import FeatureSpace
+
+
+@dataclass(frozen=True)
+class Setup:
+    settings: Any  # the config's `adversarial` section
+    student: Model
+    load_teacher: Callable[[], Teacher]  # frozen, on the device
+    data: RealData
+    store: TrajectoryStore
+    trajectories: int  # how many of the store's may be read
+    seed: int
+    ranks: Ranks
+
+
+class BalancedSettings(Section):
+    """Those of a loss that is added to the regression loss."""
+
+    weight: Real = Field(10.0, ge=0, description="The size of this loss's gradient, against the regression's")
+    start_step: CountOrZero = Field(
+        None, validate_default=True, description="Until here the loss only learns from the student's samples"
+    )  # type: ignore[assignment]
+
+    @field_validator("start_step", mode="before")
+    @classmethod
+    def _within_the_run(cls, given: Any, info: ValidationInfo) -> Any:
+        return min(3000, info.data.get("steps", 0) // 4) if given is None else given
+
+
+class Loss(ABC):
+    """Compares the student's own samples with real data. Only `__call__` must be written."""
+
+    Settings: ClassVar[type[Section]] = BalancedSettings
+    """Its own keys in the config's `adversarial` section, with their defaults."""
+    rates: ClassVar[dict[str, float | None]] = {"lr": 1e-4, "muon_lr": None}
+    """What suits it, unless a config gives others."""
+    needs_teacher_features = False
+    with_regression = True
+    """If so, Eq. 8 stays on and the gradient reaches each step's velocity. If not, it passes through the rollout."""
+    bounded = False
+    """Whether it sees only clamped pixels, so that the student's results must be clamped too."""
+    momentum = 0.9
+    unit = 1
+    """Samples that must stay together when a batch is shared out."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.settings, self.ranks = setup, setup.settings, setup.ranks
+
+    @abstractmethod
+    def __call__(self, fake: Tensor, real: Tensor, labels: Tensor, share: float) -> Tensor:
+        """The student's mean loss on some rows, (n, C, h, w), which are `share` of the step's batch over all ranks."""
+
+    def begin(self) -> None:  # noqa: B027
+        """Work before the first step. A resumed run finds the result in its `state`."""
+
+    def update(self) -> Metrics:
+        """Learn from the rows of the step that has ended. Each metric is this rank's term of a sum over ranks."""
+        return {}
+
+    def state(self) -> dict[str, Stateful]:
+        """What a checkpoint must hold, by names of your choice."""
+        return {"feature_space": self.space}
+
+    def distance(self, model: Model) -> float:
+        """How far the model's samples are from real data. The stage keeps the weights at which this is lowest."""
+        return self.space.distance(model)
+
+    @cached_property
+    def space(self) -> FeatureSpace:
+        setup = self.setup
+        return FeatureSpace(setup.load_teacher(), setup.data, self.settings.validation_samples, setup.seed, self.ranks)
+
+    @classmethod
+    def build(cls, setup: Setup) -> "Loss":
+        return cls(setup)
+
+    @classmethod
+    def check_settings(cls, settings: Any) -> None:
+        """Raise ValueError for settings that do not fit together."""
+        if "start_step" in cls.Settings.model_fields and settings.steps <= settings.start_step:
+            raise ValueError(
+                f"adversarial.start_step is {settings.start_step:,}, so in adversarial.steps={settings.steps:,} the "
+                "student would never learn from its critic. Lower it, or set adversarial.start_step=null to follow "
+                "the run's length."
+            )
+
+    @classmethod  # noqa: B027
+    def check(cls, settings: Any, pixels: bool, classes: int) -> None:
+        """Before any stage runs, refuse what the loss cannot serve. `pixels` is false for latents."""
+
+    @classmethod
+    def key(cls, settings: Any) -> dict[str, Any]:
+        """What determines the loss, for the stage's key. A file counts by its content."""
+        return settings.model_dump(mode="json", include={"loss", *cls.Settings.model_fields})

@@ -1,0 +1,51 @@
+"""What `adversarial.loss` may name. A new loss is one file and one line here: its keys join the config by that."""
+
+import inspect
+from typing import Any
+
+from pydantic import Field
+
+from ....models.files.plugin_options import plugin_fingerprint
+from ....models.files.user_code import plugin_function
+from ...config.section import Options
+from ...errors import PipelineError
+from .base import BalancedSettings, Loss, Setup
+from .frechet import FrechetLoss
+from .hinge import HingeLoss
+from .perceptual import PerceptualLoss
+
+LOSSES: dict[str, type[Loss]] = {"hinge": HingeLoss, "frechet": FrechetLoss, "perceptual": PerceptualLoss}
+SETTING = "adversarial.loss"
+
+
+class PluginSettings(BalancedSettings):
+    options: Options = Field({}, description="Keyword arguments for a loss of your own")
+
+
+class PluginLoss(Loss):
+    """The entry for `FILE.py:function`. It builds the user's loss in place of itself."""
+
+    Settings = PluginSettings
+
+    @classmethod
+    def build(cls, setup: Setup) -> Loss:
+        source = setup.settings.loss
+        if not isinstance(loss := plugin_function(source, SETTING)(setup, **setup.settings.options), Loss):
+            raise PipelineError(f"{source} returned a {type(loss).__name__}. It must return an {Loss.__module__}.Loss.")
+        return loss
+
+    @classmethod
+    def check(cls, settings: Any, pixels: bool, classes: int) -> None:
+        try:
+            inspect.signature(plugin_function(settings.loss, SETTING)).bind(None, **settings.options)
+        except TypeError as error:
+            raise PipelineError(f"{settings.loss} must take a Setup and adversarial.options: {error}.") from None
+
+    @classmethod
+    def key(cls, settings: Any) -> dict[str, Any]:
+        content = plugin_fingerprint(settings.loss, SETTING, settings.options)
+        return super().key(settings) | {"loss": content, "options": None}
+
+
+def loss_named(name: object) -> type[Loss]:
+    return LOSSES.get(str(name), PluginLoss)
