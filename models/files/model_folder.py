@@ -84,8 +84,8 @@ def optional_keys(description: Description) -> dict[str, Any]:
 def from_record(record: dict[str, Any], origin: object) -> tuple[Size | None, Grid, Description]:
     if record.get("format") != FORMAT:
         raise ModelError(f"{origin} does not describe an XYZFlow model. Check which folder you gave.")
-    if (version := record.get("version")) not in (VERSION, PLUGIN_VERSION):
-        raise ModelError(f"{origin} has model format {version}; this release reads 1 and 2. Upgrade xyzflow.")
+    if (version := record.get("version")) != (PLUGIN_VERSION if "network" in record else VERSION):
+        raise ModelError(f"{origin} has model format {version}, which this release cannot read. Upgrade xyzflow.")
     try:
         description = Description(
             Schedule(tuple(map(tuple, record["times"]))),

@@ -9,7 +9,6 @@ import torch
 import xyzflow
 from xyzflow.models.errors import ModelError
 from xyzflow.models.files.xar import GRID, import_xar
-from xyzflow.models.networks.mask import patch_causal_pass
 from xyzflow.models.networks.transformer import SIZES, Size, Transformer
 
 from .rule_checkpoints import write_checkpoint
@@ -26,7 +25,7 @@ def assert_matches(ours, theirs):
 
 
 def velocity(model, expected):
-    patches = patch_causal_pass(model.network, GRID.split(expected["noise"]), expected["labels"], expected["times"])
+    patches = model.network.teacher_pass(GRID.split(expected["noise"]), expected["labels"], expected["times"])
     return GRID.join(patches)
 
 

@@ -115,6 +115,7 @@ def test_stores_of_diffusers_own_steps_keep_their_fingerprint_and_other_steps_ge
 ):
     source = pipeline(**config)
     assert describe_teacher(source, options).former_fingerprint.startswith(stored)
-    both = describe_teacher(source, {"use_clipped_model_output": True, "set_alpha_to_one": True}).fingerprint
-    assert describe_teacher(source, {}).fingerprint == both
-    assert both.startswith(stored) == (not options)
+    both = describe_teacher(source, {"use_clipped_model_output": True, "set_alpha_to_one": True})
+    assert describe_teacher(source, {}).fingerprint == both.fingerprint
+    assert both.former_fingerprint.startswith(stored) == (not options)
+    assert (describe_teacher(source, options).fingerprint == both.fingerprint) == (not options)

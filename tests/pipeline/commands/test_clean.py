@@ -27,7 +27,7 @@ def files(folder):
 def older(workdir, stage):
     """The folder of a finished artifact that other settings made."""
     (own,) = Workdir(workdir).artifacts(stage)[:1]
-    other = Workdir(workdir).artifact(stage, own.settings | {"seed": 99})
+    other = Workdir(workdir).artifact(stage, own.settings | {"seed": 99, "images": 99})
     shutil.copytree(own.folder.path, other.folder.path)
     manifest = own.manifest()
     manifest.settings, manifest.created = other.settings, "2100"

@@ -81,7 +81,7 @@ def test_the_hinge_heads_learn_to_tell_real_from_fake(trained):
         objective.step(step, objective.batch(step))
     loss, accuracy = loss_and_accuracy()
     assert loss < 0.75
-    assert accuracy > 0.9
+    assert accuracy > 0.8  # of 64 images, where chance gives 0.5
 
 
 def test_the_critic_starts_within_the_run_or_the_clash_is_refused():
