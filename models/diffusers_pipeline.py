@@ -101,7 +101,7 @@ class XYZFlowPipeline(DiffusionPipeline):
         output_type: str = "pil",
         return_dict: bool = True,
     ) -> ImagePipelineOutput | tuple[Any]:
-        """Draw one image for each of `class_labels`, or `batch_size` images from a model without classes.
+        """Generate one image for each of `class_labels`, or `batch_size` images from a model without classes.
 
         `latents` is the starting noise. `num_inference_steps` and `guidance_scale`, a number or one for each patch,
         are by default the model's own. A student also takes the total of a schedule that it was trained for.
@@ -152,13 +152,13 @@ def _noise(generator: Generators, count: int, shape: tuple[int, int, int]) -> Te
 
 
 def _seed(generator: torch.Generator | None) -> int:
-    """A freshly seeded generator stands for its seed, as `Model.sample` takes it. A used one draws a seed."""
+    """A freshly seeded generator stands for its seed, as `Model.sample` takes it. A used one gives a random seed."""
     if generator is None:
         return int(torch.randint(MAX_SEED, ()))
     seed = generator.initial_seed()
     fresh = torch.equal(generator.get_state(), torch.Generator(generator.device).manual_seed(seed).get_state())
-    drawn = int(torch.randint(MAX_SEED, (), generator=generator, device=generator.device))  # now it is used
-    return seed if fresh and seed <= MAX_SEED else drawn
+    random = int(torch.randint(MAX_SEED, (), generator=generator, device=generator.device))  # now it is used
+    return seed if fresh and seed <= MAX_SEED else random
 
 
 def _write(folder: Path, name: str, config: dict[str, Any]) -> None:

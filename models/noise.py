@@ -11,7 +11,10 @@ from torch import Tensor
 from .errors import ModelError
 
 Stream = Literal["sample", "generate", "validate", "evaluate", "teacher", "distill", "adversarial", "sorter"]
-"""Streams never share numbers: evaluation noise is never training noise, whatever the seeds."""
+"""Streams never share numbers: evaluation noise is never training noise, whatever the seeds.
+
+A name seeds its stream, so it cannot change. "sorter" is the auxiliary classifier's.
+"""
 
 MAX_SEED = 2**32 - 1
 

@@ -1,4 +1,4 @@
-"""§3.2: how much the earlier patches settle of each later one. Every figure is a mean square, for each patch."""
+"""§3.2: how much the earlier patches settle of each later one. Every metric is a mean square, for each patch."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from .model import Model
 
 class Probes(NamedTuple):
     prediction_error: Tensor  # of one step from noise to data, which is the network's guess from the context alone
-    variance: Tensor  # among patches drawn after the same earlier ones
+    variance: Tensor  # among patches sampled after the same earlier ones
     class_variance: Tensor  # among those of the same class: what the position has with no context
     straightness: Tensor  # Eq. 2: 0 on a straight path
 
@@ -28,9 +28,9 @@ def prediction_error(states: Tensor, times: Tensor) -> Tensor:
 
 
 def probe(model: Model, labels: Tensor, noise: Tensor, batch_size: int) -> Probes:
-    """`noise` is (context, draw, C, H, W), with a label for each context."""
-    grid, (contexts, draws) = model.grid, noise.shape[:2]
-    labels, errors, bends, variances = labels.repeat_interleave(draws), [], [], []
+    """`noise` is (context, sample, C, H, W), with a label for each context."""
+    grid, (contexts, samples) = model.grid, noise.shape[:2]
+    labels, errors, bends, variances = labels.repeat_interleave(samples), [], [], []
     for patch in range(grid.patches):
         patches = grid.split(noise).clone()
         patches[:, :, :patch] = patches[:, :1, :patch]  # equal noise gives equal earlier patches
@@ -43,5 +43,5 @@ def probe(model: Model, labels: Tensor, noise: Tensor, batch_size: int) -> Probe
         error, bend, ends = map(torch.cat, zip(*parts, strict=True))
         errors.append(error.mean())
         bends.append(bend.mean())
-        variances.append(ends.unflatten(0, (contexts, draws)).var(1).mean((0, 2)))
+        variances.append(ends.unflatten(0, (contexts, samples)).var(1).mean((0, 2)))
     return Probes(torch.stack(errors), torch.stack(variances).diagonal().clone(), variances[0], torch.stack(bends))

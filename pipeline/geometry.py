@@ -59,7 +59,7 @@ def space(config: Config) -> Space:
         channels, size, _ = teacher.image_shape
         for key, given, fixed in ("size", data.size, size), ("channels", data.channels, channels):
             if given not in (None, fixed):
-                raise PipelineError(f"data.{key} is {given}, but the teacher draws {fixed}. Set data.{key}=null.")
+                raise PipelineError(f"data.{key} is {given}, but the teacher makes {fixed}. Set data.{key}=null.")
         if data.autoencoder is not None and (
             teacher.autoencoder is None
             or describe_autoencoder(data.autoencoder).fingerprint
@@ -150,7 +150,7 @@ def student_design(config: Config) -> StudentDesign:
             f"Try student.schedule={fitting}" + (f", or student.cell={grid.side // across}." if square else ".")
         )
 
-    # A patch of the student's may depend on noise that it has not seen yet, unless the teacher draws the same patches.
+    # A patch of the student's may depend on noise that it has not seen yet, unless the teacher has the same patches.
     same_patches = teacher is not None and teacher[1].cell * teacher[1].token == grid.cell * grid.token
     prefix = (not same_patches and grid.patches > 1) if student.noise_prefix is None else student.noise_prefix
     blocks = max(map(sum, student.schedules)) + grid.patches * (1 + prefix) - 1

@@ -65,7 +65,7 @@ def best_dtype(device: torch.device) -> torch.dtype:
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
-    """What a product with `weight` comes out as, here and now."""
+    """The dtype of a matmul with `weight`, under the current autocast."""
     kind = weight.device.type
     cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if cast else weight.dtype

@@ -1,4 +1,4 @@
-"""A layer's products with its weights. Sampling on a CPU hands them to oneDNN, as `torch.compile` would.
+"""A layer's matmuls. Sampling on a CPU hands them to oneDNN, as `torch.compile` would.
 
 That fuses the bias and the MLP's gate, and in float32 it is twice as fast as torch's default on AMD's processors.
 """

@@ -85,9 +85,9 @@ class _ClockedGenerate(GenerateStage):
         super().__init__(job)
         self.moments: list[float] = []
 
-    def draw(self, teacher: Teacher, rows: range, device: torch.device) -> tuple[Tensor, Tensor]:
+    def trajectories(self, teacher: Teacher, rows: range, device: torch.device) -> tuple[Tensor, Tensor]:
         self.moments.append(time.perf_counter())
-        return super().draw(teacher, rows, device)
+        return super().trajectories(teacher, rows, device)
 
     def _show(self, teacher: Teacher, store: TrajectoryStore, work: Work) -> None:
         self.moments.append(time.perf_counter())

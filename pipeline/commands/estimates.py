@@ -63,7 +63,7 @@ def _measure(stage: Stage, work: Work, full: Config, folder: Path) -> tuple[floa
     if isinstance(stage, GenerateStage):
         teacher = load_teacher(stage.config, work.inputs["teacher"]).to(work.ranks.device, work.ranks.dtype)
         rows = stage.config.generate.batch_size
-        seconds = _warm_time(lambda: stage.draw(teacher, range(rows), work.ranks.device))
+        seconds = _warm_time(lambda: stage.trajectories(teacher, range(rows), work.ranks.device))
         stage.run(work)
         return seconds / rows * full.generate.steps / stage.config.generate.steps, rows < full.generate.batch_size
     if isinstance(stage, DistillStage | AdversarialStage) or (isinstance(stage, TeacherStage) and stage.total()):

@@ -12,7 +12,7 @@ NAME_LENGTH = 17
 
 
 class Evaluate(Section):
-    samples: Whole = Field(10_000, ge=8, le=1_000_000, description="Images drawn from each model")
+    samples: Whole = Field(10_000, ge=8, le=1_000_000, description="Images sampled from each model")
     models: Annotated[tuple[ModelName, ...], BeforeValidator(listed)] = Field(
         MODELS, min_length=1, description="The table's rows: teacher, undistilled, regression, adversarial"
     )
@@ -25,7 +25,7 @@ class Evaluate(Section):
     )
     reference: str | None = Field(None, description="ADM's .npz or a data source; by default the training images")
     save_samples: bool = Field(False, description="Write each model's samples as an .npz in ADM's format")
-    batch_size: BatchSize = Field(256, description="Images that a process draws at a time")
+    batch_size: BatchSize = Field(256, description="Images that a process samples at a time")
 
     @field_validator("models")
     @classmethod

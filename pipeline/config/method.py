@@ -86,7 +86,7 @@ class Generate(Section):
     schedules: tuple[Steps, ...] = Field((), max_length=64, description="More schedules that the store must serve")
     shard_size: Whole = Field(1024, ge=1, le=100_000, description="Trajectories in a shard")
     format: Literal["zarr", "webdataset"] = Field("zarr", description="`zarr` or `webdataset`")
-    batch_size: BatchSize = Field(128, description="Trajectories drawn at a time")
+    batch_size: BatchSize = Field(128, description="Trajectories generated at a time")
 
 
 class Distill(Training):

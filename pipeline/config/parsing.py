@@ -44,7 +44,7 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
             kept = {key: value for key, value in preset.get("adversarial", {}).items() if key not in Loss.rates}
             layers[index] = preset | {"adversarial": kept}
     try:
-        return Config.model_validate(reduce(merged, layers, {}))
+        return Config.model_validate(reduce(merged, layers, dict[str, Any]()))
     except ValidationError as error:
         # A list whose only item is bad is also reported as empty.
         found = [it for it in error.errors() if not (it["type"] == "too_short" and it["input"])]
@@ -104,7 +104,7 @@ def _depths(value: Any, depth: int) -> Iterator[int]:
 
 
 def _loss(layers: list[dict[str, Any]]) -> object:
-    section = reduce(merged, layers, {}).get("adversarial")
+    section = reduce(merged, layers, dict[str, Any]()).get("adversarial")
     default = Adversarial().loss
     return section.get("loss", default) if isinstance(section, dict) else default
 

@@ -1,1 +1,1 @@
-"""One module per stage, each with a `run(job)`."""
+"""One module per stage, each with a subclass of `Stage`."""

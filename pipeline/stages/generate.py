@@ -115,7 +115,7 @@ class GenerateStage(Stage):
             with optional_picture(self.name):
                 self._show(teacher, store, work)
 
-    def draw(self, teacher: Teacher, rows: range, device: torch.device) -> tuple[Tensor, Tensor]:
+    def trajectories(self, teacher: Teacher, rows: range, device: torch.device) -> tuple[Tensor, Tensor]:
         """The states and labels of these samples."""
         noise = starting_noise("generate", self.config.seed, rows, teacher.shape)
         labels = balanced_labels(rows, len(teacher.classes))
@@ -138,7 +138,7 @@ class GenerateStage(Stage):
         bar: Progress,
         writer: ThreadPoolExecutor,
     ) -> bool:
-        """Make those of `shards` that nobody else takes, each written while the next is drawn. True if it made any.
+        """Make those of `shards` that nobody else takes, each written while the next is generated. True if it made any.
 
         A look at one shard is cheap, and a listing grows with the store. So it stops for a new listing only when it has
         found a hundredth of the store's shards taken.
@@ -161,7 +161,7 @@ class GenerateStage(Stage):
                     continue
                 started, parts = time.monotonic(), []
                 for start in range(0, len(rows), size):
-                    parts.append(self.draw(teacher, rows[start : start + size], work.ranks.device))
+                    parts.append(self.trajectories(teacher, rows[start : start + size], work.ranks.device))
                     _settle(writing)
                     bar.advance(len(parts[-1][1]))
                 writing = writer.submit(write, claim.pop_all(), shard, rows, parts)

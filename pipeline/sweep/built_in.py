@@ -141,7 +141,7 @@ def _trained_sizes(config: Config) -> list[Row]:
     """Only one of the teachers has the student's size, so all students start afresh, on the teacher's budget."""
     teacher, unit = config.teacher, 4 * config.teacher.size.heads
     own = student_design(config).size
-    student = {"student.size": own and vars(own), "student.token": teacher.token}
+    student: dict[str, Any] = {"student.size": own and vars(own), "student.token": teacher.token}
     student |= {"student.init_from": "scratch", "student.history_bias": None}
     student |= {f"distill.{key}": getattr(teacher, key) for key in ("steps", "lr", "warmup_steps", "decay_steps")}
     rows = []

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""All of a layer but its matrix products, in three kernels. They compile in seconds, once for every batch size."""
+"""All of a layer but its matmuls, in three kernels. They compile in seconds, once for every batch size."""
 
 import math
 

@@ -37,7 +37,7 @@ class BalancedSettings(Section):
     weight: Real = Field(10.0, ge=0, description="The size of this loss's gradient, against the regression's")
     start_step: CountOrZero = Field(
         None, validate_default=True, description="Until here the loss only learns from the student's samples"
-    )  # type: ignore[assignment]
+    )
 
     @field_validator("start_step", mode="before")
     @classmethod

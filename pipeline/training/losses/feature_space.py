@@ -19,7 +19,7 @@ CHUNK_VALUES = 2**17
 
 
 class FeatureSpace:
-    """Whitened on real data. The evaluation uses other features, so choosing by these flatters no figure."""
+    """Whitened on real data. The evaluation uses other features, so choosing by these does not flatter its metrics."""
 
     def __init__(self, teacher: Teacher, data: RealData, samples: int, seed: int, ranks: Ranks) -> None:
         self.teacher, self.samples, self.seed, self.ranks = teacher, samples, seed, ranks

@@ -56,7 +56,7 @@ class PerceptualLoss(Loss):
         self.networks = [self.classifier.to(device), ResNetStages(self.settings.resnet).to(device)]
         own, pretrained = (network(torch.zeros(1, *grid.shape, device=device)) for network in self.networks)
         self.weights = [1.0] * len(own) + [RESNET_WEIGHT] * len(pretrained)
-        self.populations = [LayerPopulation(*x.shape[1:], self.classes).to(device) for x in own + pretrained]
+        self.populations = [LayerPopulation(x.shape[1], x.shape[2], self.classes).to(device) for x in own + pretrained]
 
     def __call__(self, fake: Tensor, real: Tensor, labels: Tensor, share: float) -> Tensor:
         layers = zip(self.weights, self.populations, self._features(fake), strict=True)

@@ -68,7 +68,7 @@ def test_the_sampler_never_reads_a_value_on_the_host(random_network, guidance):
 @torch.no_grad()
 @pytest.mark.parametrize("queries", [4, 64])
 @pytest.mark.parametrize("masked", [False, True])
-def test_attention_by_products_is_torchs_in_any_number_of_chunks(monkeypatch, queries, masked):
+def test_attention_by_matmuls_is_torchs_in_any_number_of_chunks(monkeypatch, queries, masked):
     q, k, v = torch.randn(5, 2, queries, 8), torch.randn(5, 2, 70, 8), torch.randn(5, 2, 70, 8)
     bias = torch.full((queries, 70), -torch.inf).triu(3) if masked else None
     for values in 2**20, 2 * k[0].numel():
@@ -101,8 +101,8 @@ def test_the_tuned_cuda_paths_are_on_unless_turned_off(monkeypatch):
     assert tuned_cuda(gpu) and not tuned_cuda(torch.device("cpu"))
 
 
-@pytest.mark.skipif(not matmul.has_int8(torch.device("cpu")), reason="this CPU has no int8 products")
-def test_int8_draws_nearly_the_same_for_any_batch_and_leaves_the_weights_whole(random_network):
+@pytest.mark.skipif(not matmul.has_int8(torch.device("cpu")), reason="this CPU has no int8 matmuls")
+def test_int8_samples_nearly_the_same_for_any_batch_and_leaves_the_weights_whole(random_network):
     model = Model(random_network(GRID, Size(32, 2, 2)), CALLS.schedule, Context(True, True), ("a", "b", "c"))
     noise = torch.randn(2, *GRID.shape, generator=torch.Generator().manual_seed(0))
     plain = model.to("cpu", best_dtype(torch.device("cpu"))).sample_latents(LABELS, noise)
