@@ -10,7 +10,8 @@ from ..models.files.model_folder import StoredModel
 from ..models.grid import Grid
 from ..models.networks.transformer import Size
 from ..models.schedule import progressive
-from ..models.teachers.opening import TeacherFacts, describe_teacher
+from ..models.teachers.base import TeacherFacts
+from ..models.teachers.opening import describe_teacher
 from .config.schema import Config
 from .errors import PipelineError
 from .training.losses.table import loss_named
@@ -48,7 +49,7 @@ def why_not_fine_tuned(config: Config) -> str | None:
     if config.data.source is None:
         return "there is no real data to train against (data.source is not set)"
     teacher = outside_teacher(config)
-    if teacher is None or teacher.lends_features or not loss_named(config.adversarial.loss).needs_teacher_features:
+    if teacher is None or teacher.has_features or not loss_named(config.adversarial.loss).needs_teacher_features:
         return None
     return "the teacher lends no features to the discriminator (add `features`, or set adversarial.loss=perceptual)"
 

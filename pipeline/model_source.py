@@ -7,17 +7,23 @@ from pathlib import Path
 
 from ..models.errors import ModelError
 from ..models.files.model_folder import DESCRIPTION, EXPORTED
-from ..models.files.repository import Source, is_url
+from ..models.files.repository import Source
 from ..models.model import Model
 from ..storage.artifacts import Workdir
 from ..storage.folder import Folder
 from ..storage.manifest import Manifest
+from ..storage.remote import is_url
+
+
+def _in_a_store(source: str) -> bool:
+    """Whether it is a URL other than the hub's, which `Model.load` reads itself."""
+    return is_url(source) and not source.startswith("hf://")
 
 
 @contextmanager
 def reachable(source: Source) -> Iterator[Source]:
     """Something that `Model.load` takes. Behind a URL, that is a temporary copy."""
-    if not is_url(os.fspath(source)):
+    if not _in_a_store(os.fspath(source)):
         yield source
         return
     folder = Folder(source)
@@ -38,9 +44,9 @@ def require_images(model: Model, source: Source) -> None:
 def finished_stage(source: str) -> tuple[Folder, Manifest] | None:
     """Where the model is the output of a stage, its folder and manifest."""
     local = Path(source).expanduser()
-    if not (is_url(source) or local.is_dir()):
+    if not (_in_a_store(source) or local.is_dir()):
         return None
-    folder = Folder(source if is_url(source) else local.resolve())
+    folder = Folder(source if _in_a_store(source) else local.resolve())
     manifest = Manifest.read(folder)
     return (folder, manifest) if manifest is not None and manifest.complete else None
 

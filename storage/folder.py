@@ -16,7 +16,7 @@ from typing import Any
 
 from .disk import TEMPORARY, Disk, explained, sweep
 from .errors import DamageError, MissingError, StorageError
-from .remote import CREDENTIALS, Remote
+from .remote import CREDENTIALS, Remote, is_url
 from .scratch import using_tmpdir
 
 _BLOCK = 32 * 2**20
@@ -27,11 +27,11 @@ def _normal(location: str) -> str:
     location = location.removeprefix("file://")
     if not location:
         raise StorageError("The location is empty. Give a folder, or a URL such as s3://bucket/run.")
-    protocol, is_url, rest = location.partition("://")
-    if not is_url:
+    if not is_url(location):
         if mangled := re.match(r"(\w{2,}):/", location):
             raise StorageError(f"A URL needs two slashes: {mangled[1]}://bucket/run.")
         return os.path.abspath(os.path.expanduser(location))  # noqa: PTH100, PTH111  (links stay as they were typed)
+    protocol, _, rest = location.partition("://")
     has_user = "@" in rest.partition("/")[0] and protocol not in _NAME_BEFORE_HOST
     if has_user or "?" in rest or re.match(r"[^/]*:.*@", rest):
         raise StorageError(

@@ -28,16 +28,25 @@ _FIRST_CONTACT = 15.0  # seconds: a server that has never answered is more likel
 _answered: set[str] = set()
 
 
+def is_url(source: str) -> bool:
+    return "://" in source
+
+
+def shown(source: str) -> str:
+    """A path or URL as messages show it: without the URL's login and query."""
+    return re.sub(r"(?<=://)[^/]*@|\?.*=.*", "", source) if is_url(source) else source
+
+
+def error_text(error: BaseException) -> str:
+    """A library's message, without the login and query of any URL that it quotes."""
+    return re.sub(r"(?<=://)[^/\s]*@|\?\S*=\S*", "", str(error) or type(error).__name__).rstrip(".")
+
+
 def _patience() -> float:
     try:
         return float(os.environ.get(PATIENCE, 600))
     except ValueError:
         raise StorageError(f"{PATIENCE} must be a number of seconds, such as 600.") from None
-
-
-def _describe(error: Exception) -> str:
-    """A library's message may quote the endpoint, whose URL may hold a password or a signature."""
-    return re.sub(r"(?<=://)[^/\s]*@|\?\S*=\S*", "", str(error) or type(error).__name__).rstrip(".")
 
 
 def _s3_answer(error: BaseException) -> tuple[int | None, str | None]:
@@ -71,10 +80,10 @@ class Remote:
         try:
             return fsspec.url_to_fs(url, use_listings_cache=False)  # other workers change what a listing holds
         except ImportError as error:
-            advice = "Install it with: pip install s3fs" if self.protocol == "s3" else _describe(error)
+            advice = "Install it with: pip install s3fs" if self.protocol == "s3" else error_text(error)
             raise StorageError(f"{url} needs a driver that is not installed. {advice}") from None
         except ValueError as error:
-            raise StorageError(f"Cannot open {url}: {_describe(error)}. Give a folder or an fsspec URL.") from None
+            raise StorageError(f"Cannot open {url}: {error_text(error)}. Give a folder or an fsspec URL.") from None
 
     def _call(self, action: str, url: str, operation: Callable[[Any, str], T]) -> T:
         started, pause = time.monotonic(), 0.25
@@ -86,10 +95,10 @@ class Remote:
             except FileNotFoundError as error:
                 _answered.add(self.protocol)
                 if action == "write":
-                    raise StorageError(f"Cannot write {url}: {_describe(error)}. Does its bucket exist?") from None
+                    raise StorageError(f"Cannot write {url}: {error_text(error)}. Does its bucket exist?") from None
                 raise MissingError(f"Cannot {action} {url}: it does not exist.") from None
             except Exception as error:  # each driver has its own kinds of network error
-                failure = f"Cannot {action} {url}: {_describe(error)}."
+                failure = f"Cannot {action} {url}: {error_text(error)}."
                 if _is_denial(error):
                     raise StorageError(f"{failure} Check the credentials. {CREDENTIALS}") from None
                 if _is_lasting(error):

@@ -4,12 +4,15 @@ An exported pipeline holds the same three things under diffusers' names.
 """
 
 import json
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from ..autoencoder import Autoencoder, find_autoencoder
@@ -34,14 +37,14 @@ AUTOENCODER = "autoencoder"
 OPTIONAL_KEYS = ("bounded", "more_schedules", "unguided")
 
 
-class Layout(NamedTuple):
+class FileNames(NamedTuple):
     description: str
     weights: str
     autoencoder: str
 
 
-NATIVE = Layout(DESCRIPTION, WEIGHTS, f"{AUTOENCODER}/")
-EXPORTED = Layout(f"transformer/{component.CONFIG}", f"transformer/{component.WEIGHTS}", "vae/")
+NATIVE = FileNames(DESCRIPTION, WEIGHTS, f"{AUTOENCODER}/")
+EXPORTED = FileNames(f"transformer/{component.CONFIG}", f"transformer/{component.WEIGHTS}", "vae/")
 
 
 class Description(NamedTuple):
@@ -118,7 +121,7 @@ class StoredModel:
     """A model whose description has been read and checked, but none of its weights."""
 
     repository: Repository
-    layout: Layout
+    layout: FileNames
     record: dict[str, Any]
     size: Size | None  # a network of a user's own has none
     grid: Grid
@@ -188,3 +191,23 @@ class StoredModel:
         home, _, function = source.rpartition(":")
         paths = {name: self.repository.path(f"{CODE}/{name}") for name in names}
         return f"{paths[home]}:{function}" if paths else source
+
+
+@contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which becomes `out` at the end. An empty `out` may exist."""
+    try:
+        if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+            raise ModelError(f"{out} already exists. Name a new folder, or remove that one first.")
+        target = out.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as temporary:
+            draft = Path(temporary) / "draft"  # unlike its parent, it has the user's usual permissions
+            draft.mkdir()
+            yield draft
+            draft.rename(target)
+    except (OSError, SafetensorError) as error:
+        raise ModelError(
+            f"Could not write {out} ({getattr(error, 'strerror', None) or error}). Check the free space and the "
+            f"permissions in {out.absolute().parent}, or name another folder."
+        ) from error

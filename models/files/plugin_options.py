@@ -1,13 +1,12 @@
 """What a plug-in's option stands for: a file or a model's folder counts by its content, wherever it lies."""
 
-import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from .user_code import plugin_files
-from .weights import fingerprint
+from .weights import file_digest, fingerprint
 
 _WEIGHTS = {".bin", ".ckpt", ".h5", ".msgpack", ".npz", ".onnx", ".pickle", ".pkl", ".pt", ".pth", ".safetensors"}
 _SETTINGS = {".json", ".npy", ".py", ".toml", ".yaml", ".yml"}
@@ -40,9 +39,9 @@ def named_files(value: Any) -> list[Path]:
 def content(value: Any) -> Any:
     """`value` itself, unless it names files."""
     if file := named_file(value):
-        return _digest(file)
+        return file_digest(file)
     files = named_files(value)
-    return {file.relative_to(Path(value).expanduser()).as_posix(): _digest(file) for file in files} or value
+    return {file.relative_to(Path(value).expanduser()).as_posix(): file_digest(file) for file in files} or value
 
 
 def _path(value: Any) -> Path | None:
@@ -50,12 +49,7 @@ def _path(value: Any) -> Path | None:
     return Path(os.path.expanduser(value)) if isinstance(value, str) and "\0" not in value else None  # noqa: PTH111
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def plugin_fingerprint(source: str, setting: str, options: Mapping[str, Any]) -> str:
     """Of the function's name, the code and the options, wherever their files lie."""
-    name, code = source.rpartition(":")[2], sorted(map(_digest, plugin_files(source, setting)))
+    name, code = source.rpartition(":")[2], sorted(map(file_digest, plugin_files(source, setting)))
     return f"{name} {fingerprint(code, {key: content(value) for key, value in options.items()})}"

@@ -99,10 +99,6 @@ class CachedRepository(Repository):
         return self._folder / file
 
 
-def is_url(source: str) -> bool:
-    return "://" in source and not source.startswith("hf://")
-
-
 def open_repository(source: Source) -> Repository:
     """A folder that exists wins over a hub name, unless that is written `hf://owner/name`."""
     text = os.fspath(source)

@@ -6,7 +6,7 @@ import json
 import pickle
 import zipfile
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +70,20 @@ def weights_fingerprint(path: Path) -> str:
 @lru_cache(maxsize=64)
 def _weights_fingerprint(path: Path, _stamps: object) -> str:
     return tensors_fingerprint(_mapped(path))
+
+
+def file_digest(path: Path) -> str:
+    """The SHA-256 of a file's bytes. A process reads each file once, until the file changes."""
+    try:
+        return _file_digest(path, stamp(path))
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+@cache
+def _file_digest(path: Path, _stamp: object) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def stamp(path: Path) -> tuple[int, ...]:

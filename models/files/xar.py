@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,8 +15,9 @@ from ..labels import numbered
 from ..model import Model
 from ..networks.transformer import Size, Transformer
 from ..schedule import Schedule
+from .class_list import read_class_list, split_wordnet_id
 from .kl16 import read_kl16
-from .new_folder import new_folder
+from .model_folder import new_folder
 from .weights import check_state, read_state
 
 logger = logging.getLogger(__name__)
@@ -115,13 +115,11 @@ def _sources(name: str, depth: int) -> list[str]:
 def _class_names(given: File | Sequence[str], count: int) -> tuple[str, ...]:
     origin = "class_names"
     if isinstance(given, str | os.PathLike):
-        origin = str(given)
-        try:
-            given = Path(given).expanduser().read_text(encoding="utf-8-sig").splitlines()
-        except (OSError, UnicodeDecodeError) as error:
-            raise ModelError(f"Cannot read {origin} ({error}). Give a UTF-8 file with one class a line.") from error
-    # ImageNet's own list puts the folder's name first. It becomes one more synonym.
-    names = tuple(re.sub(r"^(n\d{8})\s+(.+)", r"\2, \1", name.strip()) for name in given if name.strip())
+        origin, given = str(given), read_class_list(Path(given).expanduser())
+    names = []
+    for line in filter(None, map(str.strip, given)):
+        wordnet, rest = split_wordnet_id(line)  # the id becomes the last synonym, unless it is written as one
+        names.append(f"{rest.strip()}, {wordnet}" if rest[:1].isspace() else line)
     if len(names) != count:
         raise ModelError(f"{origin} has {len(names)} names and the checkpoint {count} classes. Give one a line.")
-    return names
+    return tuple(names)

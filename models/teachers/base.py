@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +13,10 @@ from torch import Tensor, nn
 from ..autoencoder import Autoencoder
 from ..errors import ModelError
 from ..files.weights import tensors_fingerprint
+from ..grid import Grid
+from ..networks.transformer import Size
 from ..schedule import uniform_times
+from .ddim import DDIM
 
 
 class Teacher(ABC):
@@ -43,7 +48,7 @@ class Teacher(ABC):
         """The states numbered in `keep`, as (N, state, C, H, W). State 0 is `noise`, state `steps` the result."""
 
     @property
-    def lends_features(self) -> bool:
+    def has_features(self) -> bool:
         return type(self).features is not Teacher.features
 
     def features(self, latents: Tensor, labels: Tensor) -> list[Tensor]:
@@ -57,6 +62,37 @@ class Teacher(ABC):
     def fingerprint(self) -> str:
         """Changes with the weights, so that old trajectories are not reused. By default, of the tensors it holds."""
         return tensors_fingerprint(dict(_tensors("", self, depth=3)))
+
+
+@dataclass(frozen=True)
+class TeacherFacts:
+    """What can be told of a teacher without building it."""
+
+    fingerprint: str  # of the content, wherever it lies and whatever its classes are called
+    shape: tuple[int, int, int]
+    image_shape: tuple[int, int, int]
+    classes: tuple[str, ...]
+    autoencoder: str | None  # a source for `Autoencoder.load`
+    has_features: bool = True
+    takes_guidance: bool = True
+    grid: Grid | None = None  # only a patch-wise teacher has a grid and a size
+    size: Size | None = None
+    modules: tuple[Path, ...] = ()  # the user's files that a plug-in imports, and that `fingerprint` does not cover
+    ddim: DDIM | None = field(default=None, hash=False)  # only a diffusers pipeline's
+    # As some manifests record it: with the classes' names, and with a folder in a plug-in's options by its path.
+    former_fingerprint: str | None = field(default=None, compare=False)
+
+    def uneven(self, steps: int) -> bool:
+        """Whether diffusers' own DDIM would miss its timesteps at this many steps, which this teacher does not.
+
+        A key of what the teacher makes says so if it is true: work without the mark has diffusers' states.
+        """
+        return self.ddim is not None and self.ddim.uneven(steps)
+
+
+def decoded_shape(shape: tuple[int, int, int], downscale: int | None) -> tuple[int, int, int]:
+    """The images' shape. `downscale` is the autoencoder's, if there is one."""
+    return shape if downscale is None else (3, shape[1] * downscale, shape[2] * downscale)
 
 
 def _tensors(name: str, value: Any, depth: int) -> Iterator[tuple[str, Tensor]]:

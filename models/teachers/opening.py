@@ -10,14 +10,10 @@ from ..files.model_folder import DESCRIPTION, StoredModel
 from ..files.repository import LocalRepository, Repository, open_repository
 from ..files.user_code import names_plugin
 from ..model import Model
-from .base import Teacher
-from .facts import TeacherFacts, decoded_shape
-from .layouts import INDEX, find_network
+from .base import Teacher, TeacherFacts, decoded_shape
+from .custom import describe_plugin, open_plugin
 from .patchwise import PatchwiseTeacher
-from .pipelines import StoredPipeline
-from .plugins import describe_plugin, open_plugin
-
-__all__ = ["TeacherFacts", "describe_teacher", "open_teacher"]
+from .pipelines import INDEX, StoredPipeline, find_network
 
 
 def describe_teacher(source: str, options: Mapping[str, Any]) -> TeacherFacts:

@@ -11,9 +11,8 @@ from torch.nn.functional import rms_norm
 
 from ..autoencoder import Autoencoder
 from ..errors import ModelError
-from .base import Teacher
+from .base import Teacher, TeacherFacts
 from .ddim import DDIM
-from .facts import TeacherFacts
 
 
 class _Collected(Exception):

@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 
 from ...models.errors import ModelError
-from ...models.files.model_folder import EXPORTED, StoredModel
-from ...models.files.new_folder import new_folder
+from ...models.files.model_folder import EXPORTED, StoredModel, new_folder
 from ...models.model import Model
 from ...storage.documents import damaged
 from ..metrics.pretrained import EVAL_MODE

@@ -8,6 +8,7 @@ from pathlib import Path
 from ...models.fast.hardware import best_device
 from ...storage.artifacts import Workdir
 from ...storage.folder import Folder
+from ...storage.remote import shown
 from ...storage.scratch import scratch
 from ..config.evaluate import FLOOR, NAME_LENGTH
 from ..errors import PipelineError
@@ -21,7 +22,6 @@ from ..reporting.plots import save_pictures
 from ..reporting.results import Results
 from ..sources.decoding import Unreadable
 from ..sources.finding import find_collection
-from ..sources.urls import shown
 
 GLANCE = 32
 """Images of a folder that are looked at to learn their size."""

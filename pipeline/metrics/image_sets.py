@@ -1,16 +1,14 @@
 """Images to be scored, wherever they lie."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...models.files.weights import stamp
+from ...models.files.weights import file_digest
 from ...storage.artifacts import Artifact
 from ...storage.images import ImageStore
 from ..config.data import Data
@@ -84,20 +82,6 @@ def source_images(name: str, data: Data, shape: Shape) -> ImageSet:
             yield torch.as_tensor(images), torch.as_tensor(labels, dtype=torch.long)
 
     return ImageSet(name, opened.fingerprint + "+padded" * data.pad, shape, len(opened), opened.classes, read)
-
-
-def file_digest(path: Path) -> str:
-    try:
-        return _digest(path, stamp(path))
-    except OSError as error:
-        raise PipelineError(f"Cannot read {path}: {error.strerror}.") from None
-
-
-@cache
-def _digest(path: Path, _: tuple[int, ...]) -> str:
-    """Settings are asked for many times a run, and these files have gigabytes."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _array_images(name: str, path: Path, shape: Shape) -> ImageSet:

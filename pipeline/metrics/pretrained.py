@@ -14,10 +14,9 @@ from torch import Tensor
 
 from ...models.files.pretrained import load_pretrained, normalised, pretrained_weights
 from ...models.files.repository import LocalRepository, open_repository
-from ...models.files.weights import read_state
+from ...models.files.weights import file_digest, read_state
 from ..errors import PipelineError
 from .extractor import Extractor, Head
-from .image_sets import file_digest
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from ...models.files.weights import file_digest
+from ...storage.remote import shown
 from ..errors import PipelineError
-from ..sources.urls import shown
 from . import adm
 from .extractor import Extractor
-from .image_sets import ImageSet, Shape, file_digest, open_images
+from .image_sets import ImageSet, Shape, open_images
 from .pretrained import EVAL_MODE, Inception
 from .quality import MIN_IMAGES
 

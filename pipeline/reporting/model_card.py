@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ...models.labels import numbered
 from ...models.model import Model
-from ...models.teachers.facts import decoded_shape
+from ...models.teachers.base import decoded_shape
 from .results import Results, Row
 
 

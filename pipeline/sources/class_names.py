@@ -1,17 +1,14 @@
 """`data.class_names`: the label space, and where a source's own classes lie in it."""
 
-import re
 import unicodedata
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+from ...models.errors import ModelError
+from ...models.files.class_list import read_class_list, split_wordnet_id
 from ..errors import PipelineError
 from .collection import MAX_CLASSES
-
-MAX_BYTES = 16 * 2**20
-
-_WORDNET = re.compile(r"(n\d{8})(?:[\s,:]+(.*))?")
 
 
 class ClassName(NamedTuple):
@@ -23,8 +20,8 @@ def read_class_names(given: str | tuple[str, ...]) -> list[ClassName]:
     lines = _lines(Path(given).expanduser()) if isinstance(given, str) else given
     classes = []
     for line in filter(None, (unicodedata.normalize("NFC", " ".join(line.split())) for line in lines)):
-        match = _WORDNET.fullmatch(line)
-        classes.append(ClassName(match[2] or match[1], match[1]) if match else ClassName(line, None))
+        wordnet, rest = split_wordnet_id(line)
+        classes.append(ClassName((rest.lstrip(" ,:") or wordnet) if wordnet else line, wordnet))
     if not 1 <= len(classes) <= MAX_CLASSES:
         raise PipelineError(f"data.class_names lists {len(classes):,} classes. Give 1 to {MAX_CLASSES:,}, one a line.")
     plain = [name for name, wordnet in classes if wordnet is None]
@@ -73,17 +70,9 @@ def _plain(name: str) -> str:
 
 def _lines(path: Path) -> list[str]:
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise PipelineError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for data.class_names.")
-        text = content.decode("utf-8-sig")
-    except OSError as error:
-        raise PipelineError(
-            f"Cannot read data.class_names {path}: {error.strerror}. Give a file, or a list such as [cat, dog]."
-        ) from None
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text or path.suffix.lower() in (".json", ".yaml", ".yml", ".csv", ".tsv"):
+        lines = read_class_list(path)
+    except ModelError as error:
+        raise PipelineError(f"{error} data.class_names also takes a list, such as [cat, dog].") from None
+    if path.suffix.lower() in (".json", ".yaml", ".yml", ".csv", ".tsv"):
         raise PipelineError(f"data.class_names {path} is not plain UTF-8 text. Save it as that, with one class a line.")
-    return text.splitlines()
+    return lines

@@ -11,16 +11,16 @@ from pathlib import Path
 
 from braceexpand import UnbalancedBracesError, braceexpand  # type: ignore[attr-defined]
 
+from ...storage.remote import is_url, shown
 from ..errors import PipelineError
 from .arrays import IDX_IMAGES, digits, fashion_mnist, idx_pair, idx_training_pair
 from .collection import SPLITS, Collection, is_junk
 from .decoding import is_image_name
 from .folders import ImageFolder
-from .listing import Listing
-from .shards import Shards, shard_suffix
+from .listing import Listing, ZipListing
+from .shards import ShardedImages, shard_suffix
 from .tables import is_table_name
-from .urls import is_http, is_url, matching_urls, shown, urls_in
-from .zips import ZipListing
+from .urls import is_http, matching_urls, urls_in
 
 MAX_SHARDS = 100_000
 
@@ -38,7 +38,7 @@ def find_collection(source: str, labelled: bool, label_column: str | None = None
     if source.startswith("pipe:"):
         raise PipelineError("A source that starts with pipe: is a command, and none is run. Give the files' URL.")
     if is_url(source):
-        return Shards(_at_url(source), labelled, label_column)
+        return ShardedImages(_at_url(source), labelled, label_column)
     path = Path(source).expanduser()
     if path.is_dir():
         return _in_folder(path, labelled, label_column)
@@ -54,7 +54,7 @@ def find_collection(source: str, labelled: bool, label_column: str | None = None
             raise PipelineError(f"{file} only lists images. Give the folder that it lies in.")
         if not shard_suffix(file):
             raise PipelineError(f"Cannot take images from {file}. {_KINDS}")
-    return Shards(files, labelled, label_column)
+    return ShardedImages(files, labelled, label_column)
 
 
 def _at_url(source: str) -> list[str]:
@@ -80,7 +80,7 @@ def _in_folder(folder: Path, labelled: bool, label_column: str | None) -> Collec
         return ImageFolder(listing, labelled, label_column)
     if shards:
         _check_one_split(shards)
-        return Shards(shards, labelled, label_column)
+        return ShardedImages(shards, labelled, label_column)
     meant = [
         inner
         for inner in sorted(folder.iterdir(), key=lambda inner: ("train" not in inner.name, inner))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...models.files.class_list import WORDNET_ID
 from ...models.labels import numbered
 from ..errors import PipelineError
 from .collection import MAX_CLASSES
@@ -21,7 +22,7 @@ OR_UNLABELLED = "or set data.labelled=false."
 
 _WHOLE = re.compile(r"(\d{1,18}|-1)(\.0*)?")  # pandas writes 3.0 in a column that has gaps
 _NO_CLASS = re.compile(r"-?\d+(\.\d*)?(e[-+]?\d+)?|\[.*\]|\{.*\}")
-_WORDNET = re.compile(r".*(?<![A-Za-z0-9])(n\d{8})(?![A-Za-z0-9])[^/]*")
+_ID_IN_FILE_NAME = re.compile(rf".*(?<![A-Za-z0-9])({WORDNET_ID})(?![A-Za-z0-9])[^/]*")
 
 
 class Labels(NamedTuple):
@@ -96,7 +97,7 @@ def classes_of(labels: Labels, item_name: Callable[[int], str], remedy: str) -> 
 
 def wordnet_ids(paths: Iterable[str]) -> Labels:
     """As ImageNet's files are named: n01440764_18.JPEG, ILSVRC2012_val_00000293_n01440764.JPEG."""
-    matches = (_WORDNET.fullmatch(path.rpartition("/")[2]) for path in paths)
+    matches = (_ID_IN_FILE_NAME.fullmatch(path.rpartition("/")[2]) for path in paths)
     return encoded(match[1] if match else "" for match in matches)
 
 

@@ -8,13 +8,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ...storage.remote import is_url
 from ...storage.scratch import scratch
 from ..errors import PipelineError
-from .columns import GLANCE, label_column, plain
 from .index import Index, Item, indexed
 from .labels import as_text
 from .rows import declared_classes, parquet_rows
-from .urls import download, is_url
+from .tables import GLANCE, label_column, plain
+from .urls import download
 
 
 def index_parquet(place: str, copy: Path | None, name: str, labelled: bool, chosen: str | None) -> Index:

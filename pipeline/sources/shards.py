@@ -14,6 +14,7 @@ import numpy as np
 from fsspec.compression import compr
 from PIL.Image import Image
 
+from ...storage.remote import is_url, shown
 from ..errors import PipelineError
 from .collection import Collection
 from .copies import Copies
@@ -22,7 +23,7 @@ from .index import Index
 from .labels import Classes, are_classes, classes_of, encoded, in_folder_order, joined
 from .memo import Stamp, file_stamp, remembered, scanned
 from .tars import damaged, index_tar
-from .urls import is_url, shown, streamed, url_stamp
+from .urls import streamed, url_stamp
 
 _SUFFIX = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst|parquet)$", re.IGNORECASE)
 _CODECS = {"gz": "gzip", "bz": "bz2", "xz": "xz", "zst": "zstd"}
@@ -72,7 +73,7 @@ class Shard:
             return read(file)
 
 
-class Shards(Collection):
+class ShardedImages(Collection):
     def __init__(self, places: list[str], labelled: bool, column: str | None) -> None:
         self._shards = shards = [Shard(place, labelled, column, len(places) == 1) for place in places]
         self._copies = Copies()

@@ -3,21 +3,29 @@
 import json
 import logging
 import posixpath
+import re
 import shutil
 import sys
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any, BinaryIO
 
 from ...storage.errors import StorageError
 from ...storage.scratch import scratch
 from ..errors import PipelineError
-from .columns import GLANCE, label_column, plain
 from .labels import OR_UNLABELLED, Labels, as_text, encoded
 
 log = logging.getLogger(__name__)
 
+GLANCE = 1000  # rows
+
+_LABELS = ("label", "labels", "cls", "class", "fine_label", "class_name", "category")
+_OTHER_THINGS = re.compile(
+    r"(.*_)?(text|caption|prompt|description|title|tag|url|path|file|filename|key|seed|width|height|size|resolution"
+    r"|channel|format|mode|split|set|subset|fold|source|licen[cs]e|author|date|time|timestamp|score|status|note)s?(_.*)?"
+    r"|id|index|idx|"
+)
 _FILE_COLUMNS = ("file_name", "image_file_name", "filename", "file", "path", "image")
 _NO_HEADER = "it starts with no header with the column file_name"
 
@@ -114,3 +122,41 @@ def _stylegan(file: BinaryIO) -> Iterator[dict[str, Any]]:
     pairs = record.get("labels") if isinstance(record, dict) else None
     if isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         yield from ({"file_name": name, "label": label} for name, label in pairs)
+
+
+def plain(column: str) -> str:
+    return re.sub(r"[\s-]+", "_", column.strip().casefold())
+
+
+def label_column(
+    sample: Mapping[str, Sequence[object]], chosen: str | None, table: str, declared: Sequence[str] = ()
+) -> str | None:
+    """`sample` has the first values of each column but the image's. The table calls `declared` columns classes."""
+    columns = {plain(column): column for column in sample}
+    if chosen is not None:
+        if plain(chosen) not in columns:
+            raise PipelineError(
+                f"{table} has no column {chosen}, which data.label_column names. It has: {', '.join(sample) or 'none'}."
+            )
+        return columns[plain(chosen)]
+    known = [columns[name] for name in _LABELS if name in columns]
+    if known and (not declared or known[0] in declared or plain(known[0]) == "label"):
+        return known[0]
+    likely = list(declared) or [
+        column for column, values in sample.items() if not _OTHER_THINGS.fullmatch(plain(column)) and _repeat(values)
+    ]
+    if not likely:
+        return None
+    if len(declared) == 1 or len(sample) == 1:
+        log.info("Taking the classes from the column %s of %s.", likely[0], table)
+        return likely[0]
+    raise PipelineError(
+        f"{table} has no column named label, but {' or '.join(likely[:5])} may hold classes. Rename the right one to "
+        f"label, set data.label_column={likely[0]}, {OR_UNLABELLED}"
+    )
+
+
+def _repeat(values: Sequence[object]) -> bool:
+    """As classes do, and captions, measurements and serial numbers do not."""
+    texts = [text for value in values if isinstance(value, str | int) and (text := as_text(value))]
+    return 0 < len(set(texts)) <= 0.9 * len(texts) and not any(re.fullmatch(r"-?\d*\.\d+", text) for text in texts)

@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 
 import fsspec
 
-from ...storage.remote import CREDENTIALS
+from ...storage.remote import CREDENTIALS, error_text, shown
 from ...storage.scratch import is_full_disk
 from ..errors import PipelineError
 from .memo import Stamp
@@ -26,17 +26,8 @@ _SILENCE = 60  # seconds
 _VERSIONS = {"etag", "lastmodified", "last-modified", "last_modified", "mtime", "generation", "blob_id"}
 
 
-def is_url(source: str) -> bool:
-    return re.match(r"\w+://", source) is not None
-
-
 def is_http(url: str) -> bool:
     return url.lower().startswith(("http://", "https://"))
-
-
-def shown(source: str) -> str:
-    """Without a URL's login and query."""
-    return re.sub(r"(?<=://)[^/]*@|\?.*=.*", "", source) if is_url(source) else source
 
 
 def matching_urls(pattern: str) -> list[str]:
@@ -122,7 +113,7 @@ def _diagnosis(error: BaseException, url: str) -> tuple[str, bool]:
         return f"the server answers {status}. Check the credentials, in the URL or in ~/.netrc.", True
     if isinstance(status, int):
         return f"the server answers {status}.", status < 500 and status not in (408, 429)
-    text = re.sub(r"(?<=://)[^/\s]*@|\?\S*=\S*", "", str(error) or type(error).__name__).rstrip(".")
+    text = error_text(error)
     if password := re.search(r"://[^/:]*:([^/]+)@", url):
         text = text.replace(password[1], "***").replace(unquote(password[1]), "***")
     if isinstance(error, PermissionError) or "Credential" in type(error).__name__:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...models.files.model_folder import StoredModel
 from ...models.files.plugin_options import plugin_fingerprint
-from ...models.files.weights import read_weights
+from ...models.files.weights import file_digest, read_weights
 from ...models.model import Model
 from ...models.networks.plugin import SETTING
 from ...models.schedule import Schedule
@@ -20,7 +20,6 @@ from ...storage.trajectories import TrajectoryStore
 from ..errors import PipelineError
 from ..geometry import student_design, training_bytes, uneven_steps
 from ..lookup import ATTEMPT
-from ..metrics.image_sets import file_digest
 from ..stage import Inputs, Stage, Work, dotted
 from ..stage_models import class_names, describe_anew, load_teacher, student_network, student_parameters
 from ..training.objectives.regression import Regression, held_out_count

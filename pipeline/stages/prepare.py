@@ -21,7 +21,7 @@ from ..errors import PipelineError
 from ..reporting.pictures import optional_picture, picture_grid, showcase_labels
 from ..reporting.progress import Progress, progress
 from ..sources import Source, open_source
-from ..sources.reading import Batch, read_batches
+from ..sources.source import Batch, read_batches
 from ..stage import Inputs, Stage, Work
 from ..stage_models import class_names
 

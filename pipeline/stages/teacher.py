@@ -6,17 +6,17 @@ from typing import Any
 
 from ...models.autoencoder import Autoencoder
 from ...models.context import Context
+from ...models.files.weights import file_digest
 from ...models.model import Model
 from ...models.networks.transformer import Transformer
 from ...models.schedule import Schedule
-from ...models.teachers.facts import TeacherFacts
+from ...models.teachers.base import TeacherFacts
 from ...storage.artifacts import Artifact
 from ...storage.documents import content_hash
 from ...storage.errors import StorageError
 from ...storage.folder import Folder
 from ...storage.manifest import Manifest
 from ..geometry import default_cell, outside_teacher, parameter_count, space, teacher_network, training_bytes
-from ..metrics.image_sets import file_digest
 from ..stage import Inputs, Stage, Work, content, dotted
 from ..stage_models import class_names, describe_anew, load_teacher
 from ..training.objectives.flow_matching import FlowMatching

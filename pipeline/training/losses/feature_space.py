@@ -42,7 +42,7 @@ class FeatureSpace:
     def features(self, latents: Tensor, labels: Tensor) -> Tensor:
         """Each block's, averaged over each quarter of its tokens. For a teacher that has none, small latents serve."""
         latents, labels = latents.to(self.ranks.device), labels.to(self.ranks.device)
-        if not self.teacher.lends_features:
+        if not self.teacher.has_features:
             return adaptive_avg_pool2d(latents, min(16, latents.shape[-1])).flatten(1)
         blocks = self.teacher.features(latents, labels)
         return torch.cat([adaptive_avg_pool1d(x.float().transpose(1, 2), REGIONS).flatten(1) for x in blocks], dim=1)

@@ -114,7 +114,7 @@ def test_what_cannot_teach_is_told_the_way_out(here):
 @pytest.mark.parametrize("source", ["mine:build", "mine.py:build"])
 def test_a_plugin_is_found_by_module_or_file_and_keyed_by_content(here, source):
     facts = describe_teacher(source, {"weights": "fixed.pt"})
-    assert (facts.shape, facts.classes, facts.lends_features) == ((1, 4, 4), ("0",), False)
+    assert (facts.shape, facts.classes, facts.has_features) == ((1, 4, 4), ("0",), False)
     assert open_teacher(source, {}).trajectories(torch.zeros(2), None, 5, 1.0, [5]).mean() == 0.5
     shutil.copy("fixed.pt", "moved.pt")
     assert describe_teacher(source, {"weights": "moved.pt"}) == facts

@@ -150,7 +150,7 @@ def test_features_carry_gradients_to_the_latents_and_states_stay_float32(kind, s
     teacher = open_teacher(request.getfixturevalue(kind), {}).to(CPU, dtype)
     latents = noise_for(teacher).requires_grad_()
     features = teacher.features(latents, UNLABELLED)
-    assert teacher.lends_features and [x.shape for x in features] == shapes
+    assert teacher.has_features and [x.shape for x in features] == shapes
     features[-1][0].float().square().sum().backward()
     assert latents.grad[0].abs().sum() > 0 == latents.grad[1].abs().sum()
     assert teacher.condition(UNLABELLED).shape == (2, 16 if kind == "dit" else 1)

@@ -11,8 +11,7 @@ from ..errors import ModelError
 from ..files.plugin_options import content, named_file, named_files
 from ..files.user_code import own_modules, plugin_folder, plugin_function
 from ..files.weights import fingerprint, stamp
-from .base import Teacher
-from .facts import TeacherFacts, decoded_shape
+from .base import Teacher, TeacherFacts, decoded_shape
 
 SETTING = "teacher.source"
 
@@ -68,7 +67,7 @@ def _describe(source: str, options: Mapping[str, Any]) -> TeacherFacts:
         decoded_shape(shape, latent.downscale if latent else None),
         classes,
         autoencoder,
-        teacher.lends_features,
+        teacher.has_features,
         teacher.takes_guidance,
         modules=tuple(sorted(set(own_modules(home, sys.path).values()) - files)),
         former_fingerprint=fingerprint(name, (program, by_path), tensors, shape, classes, latent),
