@@ -16,7 +16,7 @@ from torch import distributed
 
 from ..pipeline.errors import USER_ERRORS
 from ..pipeline.job import Job
-from ..pipeline.ranks import PATIENCE
+from ..pipeline.ranks import COLLECTIVE_TIMEOUT
 from ..pipeline.runner import run_stage
 from ..pipeline.tracking import FlowRun
 from ..pipeline.watchdog import watchdog
@@ -51,7 +51,9 @@ class Reporter(logging.Handler):
 def meeting_place(folder: Path, count: int) -> distributed.Store:
     """A file, since torchrun's rendezvous listens on every interface."""
     store = distributed.FileStore(str(folder / "rendezvous"), count)
-    store.set_timeout(PATIENCE)  # NCCL's first collective waits here, and a store that is handed in keeps its own
+    store.set_timeout(
+        COLLECTIVE_TIMEOUT
+    )  # NCCL's first collective waits here, and a store that is handed in keeps its own
     return store
 
 
@@ -68,7 +70,7 @@ def main(folder: Path, pipe: int) -> int:
         distributed.init_process_group(
             "nccl" if request["gpu"] else "gloo",
             store=meeting_place(folder, count),
-            timeout=PATIENCE,
+            timeout=COLLECTIVE_TIMEOUT,
             world_size=count,
             rank=rank,
         )

@@ -1,14 +1,14 @@
-"""The processes that share a stage. accelerate reads what torchrun or `accelerate launch` has set."""
+"""The processes that share a stage. accelerate finds them from the launcher's variables, and does the collectives."""
 
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from ..models.fast.hardware import best_device, best_dtype, keep_freed_memory, unusable_gpu
 from .config.compute import Compute
@@ -17,8 +17,11 @@ from .watchdog import watchdog
 
 T = TypeVar("T")
 
-PATIENCE = timedelta(hours=24)
-"""Ranks wait for one another while the first prepares data or scores samples. The watchdog ends a vain wait."""
+COLLECTIVE_TIMEOUT = timedelta(hours=24)
+"""Ranks wait for one another while the first prepares data or scores samples. The watchdog notices a dead one."""
+
+BUCKET = 2**25
+"""Elements summed at a time. accelerate's `reduce` copies its input, and a flat gradient can be gigabytes."""
 
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")  # gloo has no class for these
 
@@ -34,7 +37,7 @@ class Ranks:
         if on_cpu:
             keep_freed_memory()
         several = int(os.environ.get("WORLD_SIZE", 1)) > 1
-        state = PartialState(cpu=on_cpu, **({"timeout": PATIENCE} if several else {}))
+        state = PartialState(cpu=on_cpu, **({"timeout": COLLECTIVE_TIMEOUT} if several else {}))
         self.index: int = state.process_index
         self.count: int = state.num_processes
         self.device = torch.device("cpu") if on_cpu else torch.device("cuda", torch.cuda.current_device())
@@ -59,40 +62,47 @@ class Ranks:
         return [np.arange(start, min(start + size, mine.stop)) for start in mine[::size]]
 
     def in_step(self) -> AbstractContextManager[None]:
-        """Around a training step, in which no rank has a reason to keep the others waiting."""
+        """Marks a training step, during which the watchdog allows no rank to keep the others waiting for long."""
         return self._watchdog.step() if self._watchdog else nullcontext()
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Replaces the tensor's values by their sums over all ranks, and returns it."""
         if self.count > 1:
+            from accelerate.utils import reduce
+
             with self._collective():
-                distributed.all_reduce(tensor)
+                for bucket in torch.atleast_1d(tensor.detach()).split(BUCKET):
+                    bucket.copy_(reduce(bucket, "sum"))
         return tensor
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
-        if self.count == 1:
-            return [value]
-        values: list[Any] = [None] * self.count
-        with self._collective():
-            distributed.all_gather_object(values, value)
-        return values
+        from accelerate.utils import gather_object
 
-    def agree(self, value: T) -> T:
-        """The first rank's value."""
-        return self.gather(value)[0]
+        with self._collective():
+            return gather_object([value])
+
+    def broadcast(self, value: T) -> T:
+        """The first rank's value, on every rank."""
+        from accelerate.utils import broadcast_object_list
+
+        with self._collective():
+            return broadcast_object_list([value])[0]
 
     def wait(self) -> None:
-        self.gather(None)
+        """Returns once every rank has called it."""
+        from accelerate.utils import wait_for_everyone
+
+        with self._collective():
+            wait_for_everyone()
 
     @contextmanager
     def _collective(self) -> Iterator[None]:
-        assert self._watchdog is not None
         try:
-            with self._watchdog.collective():
+            with self._watchdog.collective() if self._watchdog else nullcontext():
                 yield
         except RuntimeError as error:
             if not any(text in str(error) for text in _LOST_PEER):

@@ -177,7 +177,7 @@ def _agreed(stage: Stage, ranks: Ranks, again: bool = False) -> tuple[Standing, 
             assert standing.artifact is not None
             stage.refresh(standing.artifact)
         view = standing.inputs, standing.waits_for, standing.artifact, standing.relatives, finished
-    agreed = ranks.agree(view)
+    agreed = ranks.broadcast(view)
     assert agreed is not None
     return Standing(stage, *agreed[:-1]), agreed[-1]
 

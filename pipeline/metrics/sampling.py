@@ -77,7 +77,7 @@ class Drawing:
             if first:
                 stack.enter_context(in_turn(artifact.folder, "turn"))
                 stack.enter_context(artifact.working(self.count))
-            seconds = self._fill(self.ranks.agree(_gaps(artifact.folder, self.count) if first else []))
+            seconds = self._fill(self.ranks.broadcast(_gaps(artifact.folder, self.count) if first else []))
             timing = self._timing(seconds) if first else None
             if first:
                 artifact.finish()

@@ -102,7 +102,7 @@ class PrepareStage(Stage):
         if len(set(ranks.gather(source.fingerprint))) > 1:
             raise PipelineError(f"The processes see different files in {source.name}. Give them all the same copy.")
         store = ImageStore.create(work.artifact.folder, layout, count)
-        spans = [range(count)[shard * size :][:size] for shard in ranks.agree(store.missing())]
+        spans = [range(count)[shard * size :][:size] for shard in ranks.broadcast(store.missing())]
         mine = spans[ranks.index :: ranks.count]
         autoencoder = None
         if space.autoencoder is not None and mine:

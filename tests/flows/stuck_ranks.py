@@ -17,9 +17,10 @@ import accelerate  # noqa: F401
 import torch
 from torch import distributed
 
+from xyzflow.pipeline import ranks as ranks_module
 from xyzflow.pipeline.config.compute import Compute
 from xyzflow.pipeline.errors import PipelineError
-from xyzflow.pipeline.ranks import PATIENCE, Ranks
+from xyzflow.pipeline.ranks import COLLECTIVE_TIMEOUT, Ranks
 
 TIMEOUT = 2
 
@@ -89,7 +90,17 @@ def first_goes_on_alone(ranks):
         time.sleep(3 * TIMEOUT)
 
 
+def collectives(ranks):
+    ranks_module.BUCKET = 4
+    for whole in torch.tensor(2.0), torch.arange(10.0), torch.arange(10.0).reshape(2, 5).T:
+        own = whole * ranks.index
+        assert ranks.sum(own) is own and torch.equal(own, 3 * whole)
+    assert ranks.gather([ranks.index]) == [[0], [1], [2]]
+    assert ranks.broadcast([ranks.index]) == [0]
+
+
 CULPRITS = {
+    collectives: None,
     frozen_in_a_step: 1,
     stuck_in_a_step: 2,
     stuck_before_a_step: 1,
@@ -108,7 +119,7 @@ def be_rank(case, rank, listener, log):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="3", LOCAL_WORLD_SIZE="3")
     serving = {"is_master": True, "master_listen_fd": listener.fileno()} if rank == 0 else {}
     store = distributed.TCPStore(*listener.getsockname(), 3, **serving)
-    distributed.init_process_group("gloo", store=store, rank=rank, world_size=3, timeout=PATIENCE)
+    distributed.init_process_group("gloo", store=store, rank=rank, world_size=3, timeout=COLLECTIVE_TIMEOUT)
     ranks = Ranks(Compute(device="cpu", timeout=TIMEOUT))
     ranks.wait()
     time.sleep(TIMEOUT / 2)  # for all to hear of one another

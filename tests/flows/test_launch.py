@@ -19,7 +19,7 @@ from xyzflow.flows.fan_out import ranges
 from xyzflow.flows.launch import launch
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.job import Job
-from xyzflow.pipeline.ranks import PATIENCE
+from xyzflow.pipeline.ranks import COLLECTIVE_TIMEOUT
 from xyzflow.pipeline.runner import run_stage, standings
 from xyzflow.storage.errors import StorageError
 
@@ -154,7 +154,7 @@ def test_an_orphan_is_killed_after_its_own_grace_period(tmp_path):
 
 
 def test_the_ranks_wait_at_their_meeting_place_as_long_as_in_a_collective(tmp_path):
-    assert rank_module.meeting_place(tmp_path, 1).timeout == PATIENCE
+    assert rank_module.meeting_place(tmp_path, 1).timeout == COLLECTIVE_TIMEOUT
 
 
 def test_a_full_temporary_folder_is_named(workdir, monkeypatch):

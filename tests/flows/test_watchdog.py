@@ -36,6 +36,10 @@ def test_the_others_end_and_say_why_when_a_rank_stops_answering(endings, case, c
     assert cause.format(host=socket.gethostname()) in "".join(logs)
 
 
+def test_collectives_reach_every_rank_and_sums_are_in_place_across_buckets(endings):
+    assert endings["collectives"] == [[0, ""]] * 3
+
+
 @pytest.mark.parametrize("case", ["slow_first_step", "long_wait_outside_a_step", "first_goes_on_alone"])
 def test_a_rank_that_is_only_busy_is_waited_for(endings, case):
     assert endings[case] == [[0, ""]] * 3

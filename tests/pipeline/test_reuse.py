@@ -171,10 +171,10 @@ def test_again_goes_on_with_its_own_unfinished_attempt_unless_the_code_has_chang
 def test_a_rank_with_a_stale_view_of_the_disk_takes_the_first_ones(trained, monkeypatch):
     """As on NFS, which remembers that a file was missing."""
     views = []
-    monkeypatch.setattr(runner.Ranks, "agree", lambda self, view: views.append(view) or view)
+    monkeypatch.setattr(runner.Ranks, "broadcast", lambda self, view: views.append(view) or view)
     expected = run_stage("adversarial", job(trained))
     monkeypatch.setattr(runner.Ranks, "first", False)
-    monkeypatch.setattr(runner.Ranks, "agree", lambda self, view: views.pop(0))
+    monkeypatch.setattr(runner.Ranks, "broadcast", lambda self, view: views.pop(0))
     monkeypatch.setattr("xyzflow.storage.manifest.Manifest.read", lambda folder: None)
     assert run_stage("adversarial", job(trained)).path == expected.path
 

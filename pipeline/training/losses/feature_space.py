@@ -26,7 +26,7 @@ class FeatureSpace:
         self.chunk = max(1, min(256, CHUNK_VALUES // int(np.prod(teacher.shape))))
         count = min(samples, len(data))
         fitted = torch.cat(ranks.gather(self._real(data, min(count, FITTED_ON))[0]))
-        self.centre, self.basis = (part.to(ranks.device) for part in ranks.agree(_whitening(fitted)))
+        self.centre, self.basis = (part.to(ranks.device) for part in ranks.broadcast(_whitening(fitted)))
         features, labels = self._real(data, count, whiten=True)
         self.labels = torch.cat(ranks.gather(labels))
         self.mean, self.covariance = moments(torch.cat(ranks.gather(features)))

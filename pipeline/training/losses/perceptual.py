@@ -112,7 +112,9 @@ class PerceptualLoss(Loss):
         return self.classifier.logits(pixels.to(self.ranks.device)), kinds.to(self.ranks.device)
 
     def _agree(self, module: nn.Module) -> None:
-        module.load_state_dict(self.ranks.agree({name: tensor.cpu() for name, tensor in module.state_dict().items()}))
+        module.load_state_dict(
+            self.ranks.broadcast({name: tensor.cpu() for name, tensor in module.state_dict().items()})
+        )
 
     def _features(self, pixels: Tensor) -> list[Tensor]:
         """Of the images as users will get them."""
