@@ -35,13 +35,13 @@ def sample(
     from ..pipeline.commands.guidance_note import guidance_note
     from ..pipeline.model_source import require_images
     from ..pipeline.reporting.animation import denoising
-    from ..pipeline.reporting.pictures import picture_grid, showcase_labels, write_picture
+    from ..pipeline.reporting.pictures import grid_labels, picture_grid, write_picture
 
     device = best_device()
     loaded = load(model, device, best_dtype(device), trust_remote_code=trust)
     require_images(loaded, model)
     if labels is None:
-        asked, columns = showcase_labels(len(loaded.classes), loaded.image_size)
+        asked, columns = grid_labels(len(loaded.classes), loaded.image_size)
     else:
         asked = label_indices(labels, loaded.classes).tolist()
         columns = len(asked) if repeat > 1 and len(asked) > 1 else 0

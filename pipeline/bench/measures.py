@@ -15,8 +15,8 @@ from ...models.errors import ModelError
 from ...models.fast.hardware import TUNED_CUDA, best_device, best_dtype, tuned_cuda
 from ...models.networks.transformer import SIZES
 from ..errors import PipelineError
-from .meters import product_rate
-from .table import Report, Row
+from .meters import matmul_rate
+from .report import BenchRow, Report
 from .workload import Workload
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ MEASURES = {
     "images": Measure("sampling.images", (1, 8), (1, 64, 256)),
     "teacher": Measure("sampling.teacher", (1, 4), (1, 128)),
     "dit-1": Measure("sampling.peer_step", (1, 4), (1, 64), sized=False),
-    "dit-25": Measure("sampling.peer_walk", (1,), (1, 64), sized=False),
+    "dit-25": Measure("sampling.peer_sampling", (1,), (1, 64), sized=False),
     "generate": Measure("stages.generate", (4,), (128,)),
     "loss": Measure("sampling.loss", (2,), (32,)),
     "regression": Measure("stages.regression", (1, 8), (1, 128)),
@@ -62,7 +62,7 @@ def benchmark(works: Sequence[Workload], measures: str | None = None, batches: s
     """The report after each new row, so that an interrupted run keeps what it has."""
     names, asked = list(MEASURES) if measures is None else _choose("--measures", measures, MEASURES), _batches(batches)
     device, dtype, seconds = works[0].device, works[0].dtype, works[0].seconds
-    precision, rate = str(dtype).removeprefix("torch."), product_rate(device, dtype, seconds / 3)
+    precision, rate = str(dtype).removeprefix("torch."), matmul_rate(device, dtype, seconds / 3)
     report = Report(_hardware(device), precision, str(torch.__version__), rate)
     yield report
     for work in works:
@@ -75,8 +75,8 @@ def benchmark(works: Sequence[Workload], measures: str | None = None, batches: s
                 log.info("bench: %s, %s, batch %d", name, size, batch)
                 try:
                     module, function = measure.function.split(".")
-                    reading = getattr(importlib.import_module(f".{module}", __package__), function)(work, batch)
-                    report.rows.append(Row(name, size, batch, reading))
+                    performance = getattr(importlib.import_module(f".{module}", __package__), function)(work, batch)
+                    report.rows.append(BenchRow(name, size, batch, performance))
                 except ModuleNotFoundError as error:
                     report.skipped[name] = f"it needs {error.name}"
                 except ModelError as error:

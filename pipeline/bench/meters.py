@@ -16,7 +16,7 @@ LONG_CALL = 8.0
 
 
 @dataclass
-class Reading:
+class Performance:
     """One measure at one batch size."""
 
     seconds: float  # for one sample
@@ -69,7 +69,7 @@ def stopwatch(call: Callable[[], object], device: torch.device) -> float:
 
 def time_calls(
     call: Callable[[], object], device: torch.device, seconds: float, samples: int, flops: int, weights: int
-) -> Reading:
+) -> Performance:
     """The median over `seconds`, after a call to warm up and, on a GPU, another to capture its graph."""
     with peak_memory(device) as peak:
         first = stopwatch(call, device)
@@ -78,10 +78,10 @@ def time_calls(
     times = [first] if device.type == "cpu" and first > LONG_CALL else []
     while not times or sum(times) < seconds:
         times.append(stopwatch(call, device))
-    return Reading(median(times) / samples, flops, weights + peak.bytes, first)
+    return Performance(median(times) / samples, flops, weights + peak.bytes, first)
 
 
-def product_rate(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
+def matmul_rate(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
     """FLOP/s of a large product of random matrices: the best of several rounds, so that no share is flattered."""
     side, repeats = (8192, 10) if device.type == "cuda" else (2048, 1)
     a, b, out = (torch.randn(side, side, device=device, dtype=dtype) for _ in range(3))

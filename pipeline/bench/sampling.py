@@ -11,27 +11,27 @@ from ...models.model import Model
 from ...models.networks.plan import plan
 from ...models.noise import balanced_labels, starting_noise
 from . import flops
-from .meters import Reading, time_calls, weight_bytes
+from .meters import Performance, time_calls, weight_bytes
 from .workload import Workload
 
 PEER_STEPS, PEER_GUIDANCE = 25, 1.5
 
 
-def student(work: Workload, batch: int) -> Reading:
+def student(work: Workload, batch: int) -> Performance:
     return _latents(work, work.student(work.dtype), batch, batch, flops.student(work))
 
 
-def eight_bits(work: Workload, batch: int) -> Reading:
+def eight_bits(work: Workload, batch: int) -> Performance:
     return _latents(
         work, work.student(work.dtype).to(work.device, EIGHT_BITS[work.device.type]), batch, batch, flops.student(work)
     )
 
 
-def teacher(work: Workload, batch: int) -> Reading:
+def teacher(work: Workload, batch: int) -> Performance:
     return _latents(work, work.teacher(), batch, 2 * batch, flops.teacher(work))
 
 
-def images(work: Workload, batch: int) -> Reading:
+def images(work: Workload, batch: int) -> Performance:
     model, labels = work.student(work.dtype), balanced_labels(range(batch), work.classes)
     model.autoencoder, outline = work.autoencoder(), work.decoder_outline()
     decoding = flops.counted(lambda: outline.decode(torch.empty(1, *work.grid.shape, device="meta")))
@@ -39,7 +39,7 @@ def images(work: Workload, batch: int) -> Reading:
     return time_calls(lambda: model.sample(labels, batch_size=batch), work.device, work.seconds, batch, total, weights)
 
 
-def loss(work: Workload, batch: int) -> Reading:
+def loss(work: Workload, batch: int) -> Performance:
     """The regression loss and its gradient, with no store and no optimiser."""
     model, labels = work.student(torch.float32), balanced_labels(range(batch), work.classes).to(work.device)
     network, shape = model.network.requires_grad_(), (batch, work.grid.patch_tokens, work.grid.token_channels)
@@ -54,15 +54,15 @@ def loss(work: Workload, batch: int) -> Reading:
     return time_calls(call, work.device, work.seconds, batch, flops.regression(work), weight_bytes(network))
 
 
-def peer_step(work: Workload, batch: int) -> Reading:
+def peer_step(work: Workload, batch: int) -> Performance:
     return _peer(work, batch, 1)
 
 
-def peer_walk(work: Workload, batch: int) -> Reading:
+def peer_sampling(work: Workload, batch: int) -> Performance:
     return _peer(work, batch, PEER_STEPS)
 
 
-def _latents(work: Workload, model: Model, batch: int, rows: int, total: int) -> Reading:
+def _latents(work: Workload, model: Model, batch: int, rows: int, total: int) -> Performance:
     labels, noise = (
         balanced_labels(range(batch), work.classes),
         starting_noise("sample", 0, range(batch), work.grid.shape),
@@ -72,13 +72,13 @@ def _latents(work: Workload, model: Model, batch: int, rows: int, total: int) ->
     def call() -> Tensor:
         return model.sample_latents(labels, noise, batch_size=batch).cpu()
 
-    reading = time_calls(call, work.device, work.seconds, batch, total, weights)
+    performance = time_calls(call, work.device, work.seconds, batch, total, weights)
     tokens = rows * plan(model.schedule, model.context).slots * work.grid.patch_tokens
-    reading.least_bytes = weights + 2 * work.size.depth * tokens * work.size.width * work.dtype.itemsize
-    return reading
+    performance.least_bytes = weights + 2 * work.size.depth * tokens * work.size.width * work.dtype.itemsize
+    return performance
 
 
-def _peer(work: Workload, batch: int, steps: int) -> Reading:
+def _peer(work: Workload, batch: int, steps: int) -> Performance:
     """Guided steps of diffusers' DiT as it comes, without its decoder."""
     module, labels = work.peer(), balanced_labels(range(batch), 1000).to(work.device)
     noise = torch.randn(batch, 4, 32, 32, device=work.device, dtype=work.dtype)

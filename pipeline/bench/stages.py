@@ -33,14 +33,14 @@ from ..training.objectives.regression import Regression
 from ..training.real import RealData
 from ..training.trainer import Trainer
 from . import flops
-from .meters import LONG_CALL, Reading, peak_memory
+from .meters import LONG_CALL, Performance, peak_memory
 from .workload import Workload
 
 STORED = 1024
 """Rows in the stores that training reads at random: one shard of the default size."""
 
 
-def generate(work: Workload, batch: int) -> Reading:
+def generate(work: Workload, batch: int) -> Performance:
     """From a draw to the last shard being on disk. On a GPU, a first shard warms up and the second is captured."""
     warm, timed = (2, 2) if work.device.type == "cuda" else (0, 1)
     settings = {"count": (warm + timed) * batch, "batch_size": batch, "shard_size": batch}
@@ -50,19 +50,19 @@ def generate(work: Workload, batch: int) -> Reading:
         with artifact.working(stage.total(), shared=True):
             stage.run(Work(artifact, {"teacher": artifact}, Ranks(job.config.compute), Tracker()))
     seconds = (stage.moments[-1] - stage.moments[warm]) / (timed * batch)
-    return Reading(seconds, flops.teacher(work), peak.bytes, stage.moments[1] - stage.moments[0])
+    return Performance(seconds, flops.teacher(work), peak.bytes, stage.moments[1] - stage.moments[0])
 
 
-def regression(work: Workload, batch: int) -> Reading:
+def regression(work: Workload, batch: int) -> Performance:
     settings = {"batch_size": batch, "log_every": 1}
     with _job(work, distill=settings, compute=_held(work, 32)) as job, peak_memory(work.device) as peak:
         config, store = job.config, _trajectories(work, job.workdir)
         objective = Regression(work.student(torch.float32), store, config.distill, config, Ranks(config.compute))
         steps = _train(work, objective, job.workdir)
-    return steps.reading(batch, flops.regression(work), peak.bytes)
+    return steps.performance(batch, flops.regression(work), peak.bytes)
 
 
-def adversarial(work: Workload, batch: int) -> Reading:
+def adversarial(work: Workload, batch: int) -> Performance:
     group = max(n for n in range(1, 7) if batch % n == 0)
     settings = {"batch_size": batch, "norm_group": group, "log_every": 1, "start_step": 0, "validation_samples": 8}
     with _job(work, adversarial=settings, compute=_held(work, 24)) as job, peak_memory(work.device) as peak:
@@ -70,7 +70,7 @@ def adversarial(work: Workload, batch: int) -> Reading:
         models = work.student(torch.float32), lambda: PatchwiseTeacher(work.teacher())
         setup = Setup(config.adversarial, *models, data, store, STORED, config.seed, Ranks(config.compute))
         steps = _train(work, FineTuning(setup, config), job.workdir)
-    return steps.reading(batch, flops.adversarial(work), peak.bytes)
+    return steps.performance(batch, flops.adversarial(work), peak.bytes)
 
 
 def _held(work: Workload, samples: int) -> dict[str, int]:
@@ -103,7 +103,7 @@ class _Enough(Exception):
 
 
 class _Steps(Tracker):
-    """Takes the trainer's own figures for its steps, and ends the run when there are enough."""
+    """Takes the trainer's own metrics for its steps, and ends the run when there are enough."""
 
     def __init__(self, work: Workload) -> None:
         self.work, self.times, self.waits = work, list[float](), list[float]()
@@ -118,9 +118,9 @@ class _Steps(Tracker):
     def warm(self) -> int:
         return 2 if self.work.device.type == "cuda" else int(self.times[0] < LONG_CALL)
 
-    def reading(self, batch: int, total: int, peak: int) -> Reading:
+    def performance(self, batch: int, total: int, peak: int) -> Performance:
         times, waits = self.times[self.warm :], self.waits[self.warm :]
-        return Reading(sum(times) / len(times) / batch, total, peak, self.times[0], waiting=sum(waits) / sum(times))
+        return Performance(sum(times) / len(times) / batch, total, peak, self.times[0], waiting=sum(waits) / sum(times))
 
 
 def _train(work: Workload, objective: Objective, workdir: Workdir) -> _Steps:

@@ -9,12 +9,12 @@ from ..runner import STAGES, Standing, check, standings
 from .estimates import Estimate, probe
 
 
-class Plan(NamedTuple):
+class RunPlan(NamedTuple):
     text: str
     fits: bool  # the disk
 
 
-def describe_plan(job: Job, timed: bool = True) -> Plan:
+def describe_plan(job: Job, timed: bool = True) -> RunPlan:
     check(job)
     found = standings(job)
     pending = {name: standing for name, standing in found.items() if not standing.finished}
@@ -33,9 +33,9 @@ def describe_plan(job: Job, timed: bool = True) -> Plan:
             if left:
                 took = estimate.seconds * left / job.config.compute.processes if estimate else 0
                 seconds += took
-                lines.append(f"{'':<22}{left:,} {stage.unit}; disk {decimal(needed)}{_figures(estimate, took)}")
+                lines.append(f"{'':<22}{left:,} {stage.unit}; disk {decimal(needed)}{_cost(estimate, took)}")
     if not pending:
-        return Plan("\n".join([*lines, "", "Nothing is left to do."]), True)
+        return RunPlan("\n".join([*lines, "", "Nothing is left to do."]), True)
 
     free = job.workdir.folder.free_bytes()
     fits = free is None or disk <= free
@@ -46,14 +46,14 @@ def describe_plan(job: Job, timed: bool = True) -> Plan:
             f"Times are from a few steps on this machine, over compute.processes ({job.config.compute.processes})."
             "\nThey leave out validation, checkpoints and feature extraction. Memory is that of one process."
         )
-    return Plan("\n".join(lines), fits)
+    return RunPlan("\n".join(lines), fits)
 
 
 def _left(standing: Standing) -> int:
     return max(0, standing.stage.total() - standing.done())
 
 
-def _figures(estimate: Estimate | None, seconds: float) -> str:
+def _cost(estimate: Estimate | None, seconds: float) -> str:
     if estimate is None:
         return ""
     return f"; memory {'over ' if estimate.shrunk else ''}{decimal(estimate.memory)}; about {_duration(seconds)}"

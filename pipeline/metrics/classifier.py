@@ -13,7 +13,7 @@ from ...models.autoencoder import from_uint8
 from ...storage.order import batch_indices
 from ..training.classifier import train_classifier
 from ..training.seeding import seeded
-from .extractor import Extractor, Head
+from .extractor import Extractor, OutputLayer
 from .image_sets import ImageSet
 
 RECIPE = 1
@@ -61,9 +61,9 @@ class Classifier(Extractor):
     def __call__(self, images: Tensor) -> Tensor:
         return self.network.to(images.device)[:-1](from_uint8(_shrunk(images)))
 
-    def head(self) -> Head | None:
+    def head(self) -> OutputLayer | None:
         last = self.network[-1].state_dict()
-        return Head(last["weight"].cpu(), last["bias"].cpu()) if self.classes else None
+        return OutputLayer(last["weight"].cpu(), last["bias"].cpu()) if self.classes else None
 
 
 def classifier_bytes(classes: int) -> int:

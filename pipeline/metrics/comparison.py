@@ -116,12 +116,12 @@ class Comparison:
         return features
 
     def _row(self, name: str, images: ImageSet, features: Features, target: Target, steps: int | None = None) -> Row:
-        self.pictures[name] = _showcase(images)
+        self.pictures[name] = _grid_images(images)
         labelled = images.classes == self.extractor.classes
         return Row(name, len(features), steps, scores(features, target, self.extractor.head(), labelled))
 
 
-def _showcase(images: ImageSet) -> Tensor:
+def _grid_images(images: ImageSet) -> Tensor:
     """The first images, in the order of balanced labels where they allow it, so that columns match across rows."""
     classes = len(images.classes)
     batches, batch_labels = zip(*images.first(SHOWN * min(classes, 10)).batches(), strict=True)

@@ -29,7 +29,7 @@ class Features:
 
 
 @dataclass(frozen=True)
-class Head:
+class OutputLayer:
     """An extractor's last layer, on the CPU. Logits follow from points, so they are never kept."""
 
     weight: Tensor  # (classes, D)
@@ -56,7 +56,7 @@ class Extractor(ABC):
     def __call__(self, images: Tensor) -> Tensor:
         """The (n, width) points of uint8 (n, C, H, W), in float32, on the images' device."""
 
-    def head(self) -> Head | None:
+    def head(self) -> OutputLayer | None:
         """None where it has no classes."""
         return None
 

@@ -16,7 +16,7 @@ from ...models.files.pretrained import load_pretrained, normalised, pretrained_w
 from ...models.files.repository import LocalRepository, open_repository
 from ...models.files.weights import file_digest, read_state
 from ..errors import PipelineError
-from .extractor import Extractor, Head
+from .extractor import Extractor, OutputLayer
 
 log = logging.getLogger(__name__)
 
@@ -69,9 +69,9 @@ class Inception(Extractor):
             (points,) = self.network.to(images.device)(images.expand(-1, 3, -1, -1))
         return points
 
-    def head(self) -> Head:
+    def head(self) -> OutputLayer:
         """Without the bias, as in the original Inception score."""
-        return Head(self.network.fc.weight.cpu())
+        return OutputLayer(self.network.fc.weight.cpu())
 
 
 class Dinov2(Extractor):

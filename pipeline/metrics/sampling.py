@@ -25,7 +25,7 @@ from ...storage.leases import in_turn
 from ..errors import PipelineError
 from ..ranks import Ranks
 from ..reporting.progress import progress
-from .contenders import Sampler
+from .evaluated_models import EvaluatedModel
 from .image_sets import Batches
 
 log = logging.getLogger(__name__)
@@ -41,12 +41,12 @@ class Timing:
 
 
 @dataclass
-class Drawing:
+class SamplingRun:
     """Sample i comes from noise `offset` + i and label i mod the classes, whatever the batch size and the ranks."""
 
     name: str
     artifact: Artifact
-    load: Callable[[], Sampler]
+    load: Callable[[], EvaluatedModel]
     seed: int
     count: int
     batch_size: int
@@ -54,7 +54,7 @@ class Drawing:
     offset: int = 0
 
     @cached_property
-    def sampler(self) -> Sampler:
+    def model(self) -> EvaluatedModel:
         return self.load()
 
     @property
@@ -81,7 +81,7 @@ class Drawing:
             timing = self._timing(seconds) if first else None
             if first:
                 artifact.finish()
-        self.__dict__.pop("sampler", None)  # the next model needs the memory
+        self.__dict__.pop("model", None)  # the next model needs the memory
         self.ranks.wait()
         return timing
 
@@ -90,13 +90,13 @@ class Drawing:
         ranks, seconds, missing = self.ranks, [], sum(map(len, gaps))
         stride = ranks.count * self.batch * -(-PIECE // self.batch)
         if 0 < missing < 2 * ranks.count * self.batch:
-            self._draw(range(1))  # with too few batches to leave out the first, one image warms the model up
+            self._sample(range(1))  # with too few batches to leave out the first, one image warms the model up
             seconds.append(0.0)
         with progress(self.name, self.count, self.count - missing, shown=ranks.first and missing > 0) as bar:
             for piece in (gap[start : start + stride] for gap in gaps for start in range(0, len(gap), stride)):
                 images = []
                 for start in range(ranks.index * self.batch, len(piece), ranks.count * self.batch):
-                    batch, took = self._draw(piece[start : start + self.batch])
+                    batch, took = self._sample(piece[start : start + self.batch])
                     images.append((start, batch.numpy()))
                     seconds += [took] * (len(batch) == self.batch)
                 parts = dict(part for parts in ranks.gather(images) for part in parts)
@@ -112,24 +112,24 @@ class Drawing:
         timings = manifest.info.get("timings", {}) if manifest else {}
         key = f"{platform.node()}: {self.conditions}"
         if not seconds and key not in timings:  # the samples come from another machine or batch size
-            self._draw(range(1))
-            seconds = [self._draw(range(self.batch))[1]]
+            self._sample(range(1))
+            seconds = [self._sample(range(self.batch))[1]]
         if seconds:
-            timings[key] = vars(Timing(statistics.median(seconds) / self.batch, self.sampler.steps))
+            timings[key] = vars(Timing(statistics.median(seconds) / self.batch, self.model.steps))
             self.artifact.update(timings=timings)
         return Timing(**timings[key])
 
     @torch.no_grad()
-    def _draw(self, indices: range) -> tuple[Tensor, float]:
-        sampler, device = self.sampler, self.ranks.device
+    def _sample(self, indices: range) -> tuple[Tensor, float]:
+        model, device = self.model, self.ranks.device
         positions = (self.offset + index for index in indices)
-        noise = starting_noise("evaluate", self.seed, positions, sampler.shape).to(device)
-        labels = balanced_labels(indices, sampler.classes).to(device)
+        noise = starting_noise("evaluate", self.seed, positions, model.shape).to(device)
+        labels = balanced_labels(indices, model.classes).to(device)
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         started = time.perf_counter()
-        latents = sampler.latents(noise, labels)
-        pixels = latents if sampler.autoencoder is None else sampler.autoencoder.decode(latents)
+        latents = model.latents(noise, labels)
+        pixels = latents if model.autoencoder is None else model.autoencoder.decode(latents)
         images = to_uint8(pixels).cpu()  # waits for the device
         took = time.perf_counter() - started
         if not (finite := pixels.flatten(1).isfinite().all(1)).all():
@@ -140,7 +140,7 @@ class Drawing:
         return images, took
 
 
-def drawn(folder: Folder, classes: int) -> Batches:
+def read_samples(folder: Folder, classes: int) -> Batches:
     """The samples in order, with the labels that they were asked to show."""
     for piece in _pieces(folder):
         with np.load(io.BytesIO(folder.read(_file(piece)))) as arrays:

@@ -46,7 +46,7 @@ def picture_grid(images: Tensor, columns: int | None = None) -> Image.Image:
     return Image.fromarray(torch.cat(rows, dim=1).permute(1, 2, 0).contiguous().numpy())
 
 
-def showcase_labels(classes: int, image_size: int) -> tuple[list[int], int]:
+def grid_labels(classes: int, image_size: int) -> tuple[list[int], int]:
     """The labels of a sample grid, one class a column, and the number of columns."""
     columns, rows = (10, 4) if image_size <= 64 else (4, 2)
     if classes <= columns:

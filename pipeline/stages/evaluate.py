@@ -21,11 +21,11 @@ from ..metrics.cache import Cache
 from ..metrics.choice import Examples, examples_in, pretrained_extractor
 from ..metrics.classifier import RECIPE, Classifier, classifier_bytes
 from ..metrics.comparison import TRAINING_REFERENCE, Comparison
-from ..metrics.contenders import SOURCES, identity, load_sampler
+from ..metrics.evaluated_models import SOURCES, identity, load_evaluated
 from ..metrics.image_sets import ImageSet, open_images, source_images, training_images
 from ..metrics.pretrained import Dinov2, Inception
 from ..metrics.reference import Reference, require_enough
-from ..metrics.sampling import Drawing, drawn
+from ..metrics.sampling import SamplingRun, read_samples
 from ..reporting.results import COLUMNS, RESULTS, Results
 from ..sources import open_source
 from ..stage import Inputs, Stage, Work, content, dotted
@@ -81,13 +81,13 @@ class EvaluateStage(Stage):
         """With the cache that it fills."""
         config, settings, (channels, *sides) = self.config, self.config.evaluate, space(self.config).image_shape
         reference, pretrained, others = self._reference(), self._pretrained(), self._others()
-        drawn = self.total() + settings.samples * self._against_teacher()
-        scored = drawn + sum(images.count for images in others)
+        sampled = self.total() + settings.samples * self._against_teacher()
+        scored = sampled + sum(images.count for images in others)
         scored += reference.images.count if reference and reference.images else 0
         if config.data.source and "prepare" in self.needs():
             scored += min(len(open_source(config.data)), settings.samples + (0 if reference else TRAINING_REFERENCE))
         width = (pretrained or Classifier).width
-        cached = drawn * channels * math.prod(sides) + scored * (4 * width + 8)
+        cached = sampled * channels * math.prod(sides) + scored * (4 * width + 8)
         if pretrained is None and (examples := self._examples()):
             cached += classifier_bytes(examples.classes)
         saved = self.total() * max(channels, 3) * math.prod(sides) * settings.save_samples
@@ -100,16 +100,16 @@ class EvaluateStage(Stage):
         training = training_images(work.inputs["prepare"]) if "prepare" in work.inputs else None
         reference = self._reference()
         if self._against_teacher():
-            drawing, images = self._drawing("teacher", work, cache, training, REFERENCE_NOISE)
-            drawing.run()
+            sampling, images = self._sampling("teacher", work, cache, training, REFERENCE_NOISE)
+            sampling.run()
             reference = Reference("the teacher, from other noise", images.fingerprint, images)
         # Before the models draw, so that a reference that does not fit costs nothing.
         comparison = self._comparison(reference, training, cache, work) if ranks.first else None
 
         sets: list[ImageSet] = []
         for name in self._models():
-            drawing, images = self._drawing(name, work, cache, training)
-            timing = drawing.run()
+            sampling, images = self._sampling(name, work, cache, training)
+            timing = sampling.run()
             sets.append(images)
             if comparison and timing:
                 comparison.add(images, timing.steps, timing.seconds)
@@ -117,7 +117,7 @@ class EvaluateStage(Stage):
         if comparison:
             for images in self._others():
                 comparison.add(images)
-            self._publish(comparison, comparison.results(drawing.conditions), sets, work)
+            self._publish(comparison, comparison.results(sampling.conditions), sets, work)
 
     def summary(self, artifact: Artifact) -> str:
         results = Results.from_json(artifact.folder.read_json(RESULTS))
@@ -157,23 +157,23 @@ class EvaluateStage(Stage):
         shape, pad = space(self.config).image_shape, self.config.data.pad
         return [open_images(name, source, shape, pad) for name, source in self.config.evaluate.others.items()]
 
-    def _drawing(
+    def _sampling(
         self, name: ModelName, work: Work, cache: Cache, training: ImageSet | None, offset: int = 0
-    ) -> tuple[Drawing, ImageSet]:
+    ) -> tuple[SamplingRun, ImageSet]:
         config, settings = self.config, self.config.evaluate
         key = {**identity(name, config, work.inputs), "seed": config.seed, "noise": offset}
         artifact = cache.artifact("samples", key)
         if work.ranks.first:
-            work.artifact.update(uses=cache.uses)  # already now, so that cleaning spares an interrupted drawing
+            work.artifact.update(uses=cache.uses)  # already now, so that cleaning spares an interrupted run
         teacher = outside_teacher(config)
         classes = teacher.classes if teacher else training.classes  # type: ignore[union-attr]
         if training and len(training.classes) == len(classes):
             classes = training.classes  # the same classes, which an outside teacher may name in its own way
         title = "reference" if offset else name
-        load = partial(load_sampler, name, config, work.inputs, work.ranks)
-        read = partial(drawn, artifact.folder, len(classes))
+        load = partial(load_evaluated, name, config, work.inputs, work.ranks)
+        read = partial(read_samples, artifact.folder, len(classes))
         return (
-            Drawing(title, artifact, load, config.seed, settings.samples, settings.batch_size, work.ranks, offset),
+            SamplingRun(title, artifact, load, config.seed, settings.samples, settings.batch_size, work.ranks, offset),
             ImageSet(title, artifact.key, space(config).image_shape, settings.samples, classes, read),
         )
 

@@ -18,7 +18,7 @@ from ...storage.manifest import Manifest
 from ...storage.shards import STORE
 from .. import geometry
 from ..errors import PipelineError
-from ..reporting.pictures import optional_picture, picture_grid, showcase_labels
+from ..reporting.pictures import grid_labels, optional_picture, picture_grid
 from ..reporting.progress import Progress, progress
 from ..sources import Source, open_source
 from ..sources.source import Batch, read_batches
@@ -145,7 +145,7 @@ class PrepareStage(Stage):
             raise PipelineError(f"No image in {self.source.name} can be read, such as {store.skipped()[0]}.")
         counts: dict[str, Any] = {"images": len(store), "skipped": len(store.skipped())}
         work.tracker.metrics(counts)
-        labels, columns = showcase_labels(len(store.layout.classes), store.layout.image_shape[-1])
+        labels, columns = grid_labels(len(store.layout.classes), store.layout.image_shape[-1])
         if shown := min(len(labels), store.image_count):
             images, _ = store.read_images(np.arange(shown))
             with optional_picture(self.name):

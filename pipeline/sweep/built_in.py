@@ -7,7 +7,7 @@ from ...models.schedule import Schedule
 from ..config.parsing import load_config
 from ..config.schema import Config
 from ..geometry import outside_teacher, student_design, teacher_network
-from .definition import Row, Study
+from .definition import Study, StudyRow
 
 TABLE_5 = {1: 2.85, 2: 2.46, 4: 2.11, 8: 2.02, 16: 2.55}  # by cell, in a latent of 16×16
 TABLE_6 = {
@@ -29,22 +29,22 @@ SCALES = {"small": (3 / 4, 1 / 2), "middle": (1, 1), "large": (5 / 4, 5 / 4)}
 def components(config: Config) -> Study:
     constant, whole = _constant(config), _whole_image(config)
     rows = [
-        Row("teacher", model="teacher", paper=1.72),
-        Row("undistilled", model="undistilled"),
-        Row("step distillation", constant | _history(False, False), "regression", 3.03),
-        Row("no history", _history(False, False), "regression", 3.51),
-        Row("own history", _history(True, False), "regression", 2.25),
-        Row("patch history", _history(False, True), "regression"),
-        Row("ARD", whole | _history(True, False), "regression"),
-        Row("no shortcut", constant | _history(True, True), "regression", 2.05),
+        StudyRow("teacher", model="teacher", paper=1.72),
+        StudyRow("undistilled", model="undistilled"),
+        StudyRow("step distillation", constant | _history(False, False), "regression", 3.03),
+        StudyRow("no history", _history(False, False), "regression", 3.51),
+        StudyRow("own history", _history(True, False), "regression", 2.25),
+        StudyRow("patch history", _history(False, True), "regression"),
+        StudyRow("ARD", whole | _history(True, False), "regression"),
+        StudyRow("no shortcut", constant | _history(True, True), "regression", 2.05),
         *_students("XYZFlow", _history(True, True), 2.02, 1.63),
-        Row("history bias", _history(True, True) | {"student.history_bias": -4}, "regression"),
+        StudyRow("history bias", _history(True, True) | {"student.history_bias": -4}, "regression"),
     ]
     return Study("components", rows, "Table 4: what each kind of history, the shortcut and fine-tuning add.")
 
 
 def schedules(config: Config) -> Study:
-    rows = [Row("teacher", model="teacher", paper=1.72)]
+    rows = [StudyRow("teacher", model="teacher", paper=1.72)]
     for steps, fid in TABLE_6.items():
         rows += _students(str(Schedule.uniform(steps)), {"student.schedule": _stretched(steps, config)}, None, fid)
     return Study("schedules", rows, "Table 6: steps for each quarter of the patches.")
@@ -55,16 +55,18 @@ def budget(config: Config) -> Study:
     distill, lists = config.distill, [_stretched(steps, config) for steps in SHORT]
     shared: dict[str, Any] = {"student.schedule": lists[0], "student.more_schedules": lists[1:]}
     shared |= {f"distill.{key}": len(SHORT) * n for key in ("steps", "decay_steps") if (n := getattr(distill, key))}
-    rows = [Row("teacher", model="teacher")]
-    rows += [Row(str(Schedule.uniform(it)), shared | {"evaluate.schedule": _stretched(it, config)}) for it in SHORT]
+    rows = [StudyRow("teacher", model="teacher")]
+    rows += [
+        StudyRow(str(Schedule.uniform(it)), shared | {"evaluate.schedule": _stretched(it, config)}) for it in SHORT
+    ]
     return Study("budget", rows, "One student for several schedules, and the best of them for a time budget.")
 
 
 def cells(config: Config) -> Study:
-    side, rows = student_design(config).grid.side, [Row("teacher", model="teacher", paper=1.72)]
+    side, rows = student_design(config).grid.side, [StudyRow("teacher", model="teacher", paper=1.72)]
     for across in (across for across in (16, 8, 4, 2, 1) if side % across == 0):
         settings = {"student.cell": side // across, "student.schedule": [max(config.student.schedule)] * across**2}
-        rows.append(Row(f"{across}×{across} patches", settings, "regression", TABLE_5[16 // across]))
+        rows.append(StudyRow(f"{across}×{across} patches", settings, "regression", TABLE_5[16 // across]))
     return Study("cells", rows, "Table 5: how finely the student cuts the image, with equal steps for each patch.")
 
 
@@ -76,7 +78,7 @@ def teachers(config: Config) -> Study:
         return Study("teachers", _table_2(config, {}), about)
     xar = {size: load_config(f"imagenet-{size}") for size in TABLE_3}
     if config.teacher.source not in [preset.teacher.source for preset in xar.values()]:
-        rows = [Row("teacher", model="teacher"), *_students("XYZFlow", {})]
+        rows = [StudyRow("teacher", model="teacher"), *_students("XYZFlow", {})]
         return Study("teachers", rows, "This teacher has no known siblings. List other teachers in a study file.")
     rows = []
     for size, preset in xar.items():
@@ -90,9 +92,9 @@ def teachers(config: Config) -> Study:
 
 def probes(config: Config) -> Study:
     """The student has equal steps, so that its patches compare, and no noise prefix, which would leave none open."""
-    rows = [Row("student", _constant(config) | {"student.noise_prefix": False}, "regression")]
+    rows = [StudyRow("student", _constant(config) | {"student.noise_prefix": False}, "regression")]
     if teacher_network(config) is not None:
-        rows.insert(0, Row("teacher", model="teacher"))
+        rows.insert(0, StudyRow("teacher", model="teacher"))
     return Study("probes", rows, "§3.2: whether later patches are easier to predict, and straighter.", probes=True)
 
 
@@ -118,26 +120,31 @@ def _whole_image(config: Config) -> dict[str, Any]:
     return {"student.cell": student_design(config).grid.side, "student.schedule": [max(config.student.schedule)]}
 
 
-def _students(name: str, settings: dict[str, Any], plain: float | None = None, tuned: float | None = None) -> list[Row]:
-    return [Row(name, settings, "regression", plain), Row(f"{name}, fine-tuned", settings, "adversarial", tuned)]
-
-
-def _table_3(name: str, settings: dict[str, Any], fids: Sequence[float]) -> list[Row]:
-    return [Row(f"{name} teacher", settings, "teacher", fids[0]), *_students(f"from {name}", settings, *fids[1:])]
-
-
-def _table_2(config: Config, teacher: dict[str, Any]) -> list[Row]:
-    patchwise = teacher | {"student.cell": student_design(config).grid.cell, "student.noise_prefix": True}
+def _students(
+    name: str, settings: dict[str, Any], plain: float | None = None, tuned: float | None = None
+) -> list[StudyRow]:
     return [
-        Row("whole-image teacher", patchwise, "teacher", 2.89),
-        *_students("step distillation", teacher | _whole_image(config) | _history(False, False), 8.97, 3.37),
-        Row("no shortcut", patchwise | _constant(config), "regression", 3.83),
-        *_students("XYZFlow", patchwise, 3.85, 1.74),
-        Row("XYZFlow, no noise prefix", patchwise | {"student.noise_prefix": False}, "regression"),
+        StudyRow(name, settings, "regression", plain),
+        StudyRow(f"{name}, fine-tuned", settings, "adversarial", tuned),
     ]
 
 
-def _trained_sizes(config: Config) -> list[Row]:
+def _table_3(name: str, settings: dict[str, Any], fids: Sequence[float]) -> list[StudyRow]:
+    return [StudyRow(f"{name} teacher", settings, "teacher", fids[0]), *_students(f"from {name}", settings, *fids[1:])]
+
+
+def _table_2(config: Config, teacher: dict[str, Any]) -> list[StudyRow]:
+    patchwise = teacher | {"student.cell": student_design(config).grid.cell, "student.noise_prefix": True}
+    return [
+        StudyRow("whole-image teacher", patchwise, "teacher", 2.89),
+        *_students("step distillation", teacher | _whole_image(config) | _history(False, False), 8.97, 3.37),
+        StudyRow("no shortcut", patchwise | _constant(config), "regression", 3.83),
+        *_students("XYZFlow", patchwise, 3.85, 1.74),
+        StudyRow("XYZFlow, no noise prefix", patchwise | {"student.noise_prefix": False}, "regression"),
+    ]
+
+
+def _trained_sizes(config: Config) -> list[StudyRow]:
     """Only one of the teachers has the student's size, so all students start afresh, on the teacher's budget."""
     teacher, unit = config.teacher, 4 * config.teacher.size.heads
     own = student_design(config).size

@@ -9,7 +9,7 @@ from ...models.model import Model
 from ...models.noise import balanced_labels, starting_noise
 from ...models.probes import probe
 from ..metrics.cache import Cache
-from ..metrics.contenders import SOURCES, identity, load_sampler
+from ..metrics.evaluated_models import SOURCES, identity, load_evaluated
 from ..ranks import Ranks
 from ..reporting.results import RESULTS, Results
 from ..runner import standings
@@ -22,7 +22,7 @@ CONTEXTS, DRAWS = 100, 8
 
 
 @dataclass(frozen=True)
-class Reading:
+class CellResult:
     evaluation: str  # its artifact's key
     results: Results
     steps: int | None
@@ -35,7 +35,7 @@ class Reading:
         return {f"{name}/patch {p}": x for name, xs in self.probes.items() for p, x in enumerate(xs, 1)}
 
 
-def read_cell(cell: Cell, probed: bool) -> Reading:
+def read_cell(cell: Cell, probed: bool) -> CellResult:
     standing = standings(cell.job)["evaluate"]
     artifact = standing.artifact
     assert artifact is not None
@@ -47,13 +47,13 @@ def read_cell(cell: Cell, probed: bool) -> Reading:
     figures = manifest.info.get("figures", {}) if manifest and validated else {}
     errors = {name: figures[name] for name in ("held_out_loss", "rollout_error") if name in figures}
     samples = artifact.folder.read(f"grids/{cell.model}.png")
-    return Reading(artifact.key, results, row.steps, row.metrics | errors, samples, _probes(cell) if probed else {})
+    return CellResult(artifact.key, results, row.steps, row.metrics | errors, samples, _probes(cell) if probed else {})
 
 
 def cell_model(cell: Cell) -> Model | None:
     """None for a whole-image teacher."""
     config = cell.job.config
-    return load_sampler(cell.model, config, standings(cell.job)["evaluate"].inputs, Ranks(config.compute)).model
+    return load_evaluated(cell.model, config, standings(cell.job)["evaluate"].inputs, Ranks(config.compute)).model
 
 
 def _probes(cell: Cell) -> dict[str, list[float]]:

@@ -12,18 +12,18 @@ from ..config.evaluate import ModelName
 from ..errors import USER_ERRORS, PipelineError
 from ..geometry import student_design, teacher_network
 from ..job import Job
-from ..metrics.contenders import SOURCES
+from ..metrics.evaluated_models import SOURCES
 from ..runner import check
 from ..stages.adversarial import AdversarialStage
 from .built_in import STUDIES
-from .definition import MAX_CELLS, Row, Study, read_study
+from .definition import MAX_CELLS, Study, StudyRow, read_study
 
 STAGE = "sweep"
 
 
 @dataclass(frozen=True)
 class Cell:
-    row: Row
+    row: StudyRow
     job: Job
 
     @property
@@ -76,7 +76,7 @@ def _seeds(text: str) -> list[int]:
     return list(dict.fromkeys(map(int, text.split(","))))
 
 
-def _cell(base: Job, row: Row, probed: bool) -> Cell:
+def _cell(base: Job, row: StudyRow, probed: bool) -> Cell:
     try:
         job = _changed(base, row.settings)
         model = row.model or ("regression" if AdversarialStage(job).skipped() else "adversarial")

@@ -31,7 +31,7 @@ def probes_by_patch(summary: Summary) -> Figure:
     for axes, name in zip(figure.subplots(1, len(names)), names, strict=True):
         marks = []
         for line in summary.lines:
-            patches = range(1, len(line.readings[0].probes[name]) + 1)
+            patches = range(1, len(line.finished[0].probes[name]) + 1)
             means, deviations = zip(*(spread(line.values(f"{name}/patch {p}")) for p in patches), strict=True)
             marks.append(axes.errorbar(patches, means, [it or 0 for it in deviations], marker="o", capsize=3))
         axes.set(title=name.replace("_", " "), xlabel="patch")

@@ -21,7 +21,7 @@ RESERVED = {
 
 
 @dataclass(frozen=True)
-class Row:
+class StudyRow:
     name: str
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key
     model: ModelName | None = None  # by default the last student that the config trains
@@ -31,7 +31,7 @@ class Row:
 @dataclass(frozen=True)
 class Study:
     name: str
-    rows: list[Row]
+    rows: list[StudyRow]
     about: str = ""
     seeds: str | None = None
     probes: bool = False
@@ -70,13 +70,13 @@ def read_study(path: Path) -> Study:
     return Study(path.stem, rows, seeds=None if seeds is None else _shown(seeds).strip("[]"), probes=probes)
 
 
-def _row(name: str, settings: dict[str, Any], path: Path) -> Row:
+def _row(name: str, settings: dict[str, Any], path: Path) -> StudyRow:
     if (model := settings.pop("model", None)) not in (None, *MODELS):
         raise PipelineError(f"{path}: model must be one of {', '.join(MODELS)}, not {model}.")
     for key, (reserved, remedy) in product(settings, RESERVED.items()):
         if f"{key}.".startswith(f"{reserved}."):
             raise PipelineError(f"{path}: a study cannot set {key}. {remedy}.")
-    return Row(name, settings, model)
+    return StudyRow(name, settings, model)
 
 
 def _mapping(value: Any, complaint: str) -> dict[Any, Any]:

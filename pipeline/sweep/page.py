@@ -9,7 +9,7 @@ from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 
 from ..reporting.animation import denoising
-from ..reporting.pictures import showcase_labels
+from ..reporting.pictures import grid_labels
 from . import charts
 from .cell_results import cell_model
 from .summary import Summary
@@ -44,7 +44,7 @@ def _animation(summary: Summary) -> tuple[str, bytes] | None:
     model = cell_model(best.cells[0]) if best else None
     if best is None or model is None:
         return None
-    labels, columns = showcase_labels(len(model.classes), model.image_size)
+    labels, columns = grid_labels(len(model.classes), model.image_size)
     return best.row.name, denoising(model, labels[: 2 * columns], columns=columns)
 
 

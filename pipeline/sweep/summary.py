@@ -9,11 +9,11 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
-from ..metrics.contenders import SOURCES
+from ..metrics.evaluated_models import SOURCES
 from ..reporting.results import METRICS
-from .cell_results import Reading
+from .cell_results import CellResult
 from .cells import Cell, Sweep
-from .definition import Row
+from .definition import StudyRow
 
 COLUMNS = METRICS | {"held_out_loss": ("step error", "{:.1e}"), "rollout_error": ("image error", "{:.1e}")}
 BRIEF = ("frechet_distance", "recall", "class_accuracy", "rollout_error", "seconds_per_image")
@@ -27,12 +27,12 @@ def spread(values: list[float]) -> tuple[float, float | None]:
 
 @dataclass(frozen=True)
 class Line:
-    row: Row
+    row: StudyRow
     cells: list[Cell]  # those that finished
-    readings: list[Reading]
+    finished: list[CellResult]
 
     def values(self, metric: str) -> list[float]:
-        figures = (reading.metrics | reading.probe_metrics for reading in self.readings)
+        figures = (result.metrics | result.probe_metrics for result in self.finished)
         return [found[metric] for found in figures if metric in found]
 
     def shown(self, metric: str, form: str) -> str:
@@ -44,7 +44,7 @@ class Line:
 @dataclass(frozen=True)
 class Summary:
     sweep: Sweep
-    readings: dict[str, Reading]  # by the cell's name
+    finished: dict[str, CellResult]  # by the cell's name
     failures: dict[str, str]
 
     @cached_property
@@ -52,19 +52,19 @@ class Summary:
         """Rows with a finished cell."""
         groups: dict[str, list[Cell]] = {row.name: [] for row in self.sweep.study.rows}
         for cell in self.sweep.cells:
-            groups[cell.row.name] += [cell] * (cell.name in self.readings)
-        return [Line(it[0].row, it, [self.readings[cell.name] for cell in it]) for it in groups.values() if it]
+            groups[cell.row.name] += [cell] * (cell.name in self.finished)
+        return [Line(it[0].row, it, [self.finished[cell.name] for cell in it]) for it in groups.values() if it]
 
     @property
     def distance(self) -> str:
-        return "FID" if {reading.results.distance for reading in self.readings.values()} == {"FID"} else "FD"
+        return "FID" if {result.results.distance for result in self.finished.values()} == {"FID"} else "FD"
 
     def grid(self, metrics: Iterable[str] = COLUMNS) -> list[list[str]]:
         """The table's text, headings first."""
         found = [metric for metric in metrics if any(line.values(metric) for line in self.lines)]
         head = ["row", "seeds", "steps", *(COLUMNS[metric][0].format(distance=self.distance) for metric in found)]
         body = [
-            [line.row.name, str(len(line.readings)), str(line.readings[0].steps)]
+            [line.row.name, str(len(line.finished)), str(line.finished[0].steps)]
             + [line.shown(metric, COLUMNS[metric][1]) for metric in found]
             for line in self.lines
         ]
@@ -75,7 +75,7 @@ class Summary:
             [line.row.name, name.replace("_", " ")]
             + [line.shown(f"{name}/patch {patch + 1}", "{:.3f}") for patch in range(len(values))]
             for line in self.lines
-            for name, values in line.readings[0].probes.items()
+            for name, values in line.finished[0].probes.items()
         ]
         width = max(map(len, body), default=0)
         head = ["row", "probe", *(f"patch {patch + 1}" for patch in range(width - 2))]
@@ -91,7 +91,7 @@ class Summary:
             if distance < least:
                 grid.append([line.row.name, f"{seconds:#.3g}", f"{distance:.2f}"])
                 least = distance
-        timings = {reading.results.timing for reading in self.readings.values()}
+        timings = {result.results.timing for result in self.finished.values()}
         return grid if len(self._protocols) == len(timings) == 1 else []
 
     @cached_property
@@ -99,7 +99,7 @@ class Summary:
         """The rows that were scored in each way."""
         protocols: dict[str, dict[str, None]] = {}
         for line in self.lines:
-            for results in (reading.results for reading in line.readings):
+            for results in (result.results for result in line.finished):
                 protocols.setdefault(f"{results.title} {results.rows[0].samples:,} samples.", {})[line.row.name] = None
         return protocols
 
@@ -110,7 +110,7 @@ class Summary:
         else:
             notes = [f"{protocol} Rows: {'; '.join(names)}." for protocol, names in protocols.items()]
             notes += ["Figures of different features, references or sample counts cannot be compared."] * bool(notes)
-        if any(len(line.readings) > 1 for line in self.lines):
+        if any(len(line.finished) > 1 for line in self.lines):
             notes.append("± is the standard deviation over seeds.")
         for line in self.lines:
             config, student = line.cells[0].job.config, SOURCES[line.cells[0].model] != "teacher"
@@ -118,7 +118,7 @@ class Summary:
                 notes.append(f"{line.row.name}: the student was not trained for this schedule.")
         if self.sweep.study.probes:
             notes.append("Prediction error and straightness compare only between equal step counts.")
-        timings = dict.fromkeys(reading.results.timing for reading in self.readings.values())
+        timings = dict.fromkeys(result.results.timing for result in self.finished.values())
         notes += [f"Timed on {it}, as each cell ran: other work on that machine distorts the times." for it in timings]
         return notes
 
@@ -128,7 +128,7 @@ class Summary:
         return "\n\n".join([*parts, "\n".join(self.notes() + failed)])
 
     def save(self, folder: Path) -> None:
-        metrics = list(dict.fromkeys(name for it in self.readings.values() for name in it.metrics | it.probe_metrics))
+        metrics = list(dict.fromkeys(name for it in self.finished.values() for name in it.metrics | it.probe_metrics))
         keys = list(dict.fromkeys(key for row in self.sweep.study.rows for key in row.settings))
         head = ["row", "model", *keys]
 
@@ -137,7 +137,7 @@ class Summary:
 
         cells: list[list[object]] = [[*head, "seed", "steps", *metrics, "extractor", "reference", "error"]]
         for cell in self.sweep.cells:
-            if it := self.readings.get(cell.name):
+            if it := self.finished.get(cell.name):
                 figures = map((it.metrics | it.probe_metrics).get, metrics)
                 rest = [it.steps, *figures, it.results.extractor, it.results.reference, None]
             else:
@@ -146,7 +146,7 @@ class Summary:
         rows: list[list[object]] = [[*head, "seeds", "steps", *(f"{m} {of}" for m in metrics for of in ("mean", "sd"))]]
         for line in self.lines:
             pairs = (spread(values) if values else (None, None) for values in map(line.values, metrics))
-            rows.append([*start(line.cells[0]), len(line.readings), line.readings[0].steps, *chain(*pairs)])
+            rows.append([*start(line.cells[0]), len(line.finished), line.finished[0].steps, *chain(*pairs)])
         for name, table in ("cells.csv", cells), ("rows.csv", rows):
             with (folder / name).open("w", newline="", encoding="utf-8-sig") as file:
                 csv.writer(file).writerows(map(_inert, row) for row in table)

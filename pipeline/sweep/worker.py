@@ -14,7 +14,7 @@ from ..job import Job
 from ..runner import lineage, standings
 from ..tracking import FlowRun, Tracker, track
 from ..tracking.redaction import redacted
-from .cell_results import Reading, read_cell
+from .cell_results import CellResult, read_cell
 from .cells import Cell, Sweep
 from .page import PAGE, save_report
 from .summary import Summary
@@ -35,7 +35,7 @@ class Worker:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise PipelineError("A sweep launches its own processes. Start it alone, and set compute.processes.")
         self.sweep, self.launch, self.artifact = sweep, launch, sweep.artifact()
-        self.readings: dict[str, Reading] = {}
+        self.finished: dict[str, CellResult] = {}
         self.failures: dict[str, str] = {}
         self._broken: dict[str, Exception] = {}  # by artifact, so that the cells which share one try it once
 
@@ -49,7 +49,7 @@ class Worker:
                 track(sweep.job, artifact, {}, flow_run, sweep.arguments) as tracker,
             ):
                 self._work(tracker)
-                summary = Summary(sweep, self.readings, self.failures)
+                summary = Summary(sweep, self.finished, self.failures)
                 self._publish(summary, tracker)
                 text = f"{summary.table()}\n\nThe report is {artifact.folder / PAGE}"
                 if self.failures:
@@ -70,14 +70,14 @@ class Worker:
                         log.info("sweep: waiting for other workers, who hold what is left.")
                     time.sleep(SECONDS_BETWEEN_LOOKS * (idle % len(waiting) == 0))
                     continue
-                self.readings[cell.name] = read_cell(cell, self.sweep.study.probes)
+                self.finished[cell.name] = read_cell(cell, self.sweep.study.probes)
             except Exception as error:
                 known = isinstance(error, USER_ERRORS)
                 self.failures[cell.name] = redacted(str(error) if known else f"{type(error).__name__}: {error}")
                 log.warning("sweep: %s failed. %s", cell.name, self.failures[cell.name], exc_info=not known)
             else:
                 self._record(cell, tracker)
-                log.info("sweep: %s is done, %d of %d.", cell.name, len(self.readings), len(self.sweep.cells))
+                log.info("sweep: %s is done, %d of %d.", cell.name, len(self.finished), len(self.sweep.cells))
             idle = 0
 
     def _advance(self, cell: Cell) -> bool:
@@ -103,17 +103,17 @@ class Worker:
 
     def _record(self, cell: Cell, tracker: Tracker) -> None:
         """As a nested run, once among all workers and reruns."""
-        reading, key = self.readings[cell.name], f"tracked: {cell.name}"
+        result, key = self.finished[cell.name], f"tracked: {cell.name}"
         with in_turn(self.artifact.folder, "record"):
-            if _info(self.artifact).get(key) == reading.evaluation:
+            if _info(self.artifact).get(key) == result.evaluation:
                 return
-            facts = {"row": cell.row.name, "model": cell.model, "seed": cell.job.config.seed, "steps": reading.steps}
-            facts |= {"extractor": reading.results.extractor, "evaluation": reading.evaluation}
+            facts = {"row": cell.row.name, "model": cell.model, "seed": cell.job.config.seed, "steps": result.steps}
+            facts |= {"extractor": result.results.extractor, "evaluation": result.evaluation}
             with scratch() as folder:
-                (picture := folder / "samples.png").write_bytes(reading.samples)
-                tracker.child(cell.name, facts | cell.row.settings, reading.metrics | reading.probe_metrics, [picture])
+                (picture := folder / "samples.png").write_bytes(result.samples)
+                tracker.child(cell.name, facts | cell.row.settings, result.metrics | result.probe_metrics, [picture])
             done = sum(name.startswith("tracked: ") for name in _info(self.artifact) | {key: None})
-            self.artifact.update(done, **{key: reading.evaluation})
+            self.artifact.update(done, **{key: result.evaluation})
 
     def _publish(self, summary: Summary, tracker: Tracker) -> None:
         with scratch() as folder, in_turn(self.artifact.folder, "record"):

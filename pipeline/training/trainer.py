@@ -13,7 +13,7 @@ from ...storage.artifacts import CHECKPOINTS
 from ...storage.checkpoints import Checkpoints
 from ...storage.scratch import scratch
 from ..errors import PipelineError
-from ..reporting.pictures import optional_picture, picture_grid, showcase_labels
+from ..reporting.pictures import grid_labels, optional_picture, picture_grid
 from ..reporting.progress import progress
 from ..stage import Work
 from ..stopping import stop_requests
@@ -110,7 +110,7 @@ class Trainer:
             with optional_picture(self.name), self.ranks.autocast():
                 if model.autoencoder is not None:
                     model.autoencoder.to(self.ranks.device)
-                labels, columns = showcase_labels(len(model.classes), model.image_size)
+                labels, columns = grid_labels(len(model.classes), model.image_size)
                 self.tracker.image("samples", picture_grid(model.sample(labels), columns), self.done)
             self.artifact.update(done=self.done)
 

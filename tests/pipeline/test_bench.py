@@ -25,11 +25,11 @@ TINY = replace(TINY, decoder_channels=(32, 32), peer_size=Size(16, 1, 2))
 
 
 @pytest.fixture(autouse=True)
-def no_large_product(monkeypatch):
-    monkeypatch.setattr("xyzflow.pipeline.bench.measures.product_rate", lambda *_: 1e11)
+def no_large_matmul(monkeypatch):
+    monkeypatch.setattr("xyzflow.pipeline.bench.measures.matmul_rate", lambda *_: 1e11)
 
 
-def test_every_measure_runs_and_the_figures_agree():
+def test_every_measure_runs_and_the_metrics_agree():
     *_, report = benchmark([TINY], batches="2")
     record = json.loads(report.json())
     rows = {row["measure"]: row for row in record["rows"]}
@@ -86,8 +86,8 @@ def test_peak_memory_is_the_most_held_at_once():
 def test_a_slow_first_call_is_reported_and_left_out(monkeypatch):
     durations = iter([5.0, 1.0, 3.0, 2.0])
     monkeypatch.setattr("xyzflow.pipeline.bench.meters.stopwatch", lambda *_: next(durations))
-    reading = time_calls(list, CPU, seconds=6, samples=4, flops=1, weights=0)
-    assert (reading.first_seconds, reading.seconds) == (5.0, 0.5)
+    performance = time_calls(list, CPU, seconds=6, samples=4, flops=1, weights=0)
+    assert (performance.first_seconds, performance.seconds) == (5.0, 0.5)
 
 
 def options(tmp_path, **changes):
@@ -107,7 +107,7 @@ def test_a_wrong_option_is_named_before_any_work(tmp_path, change):
 
 
 @pytest.mark.slow
-def test_the_figures_reach_mlflow(tmp_path, monkeypatch):
+def test_the_metrics_reach_mlflow(tmp_path, monkeypatch):
     from mlflow import MlflowClient
 
     monkeypatch.setattr(command, "workloads", lambda *_: [TINY])
@@ -122,9 +122,9 @@ BARE = """
 import runpy, sys
 for name in "diffusers zarr google_crc32c pydantic mlflow prefect typer rich PIL ruamel fsspec".split():
     sys.modules[name] = None
-from xyzflow.models.transformer import SIZES, Size
-from xyzflow.pipeline.bench import run
-SIZES["B"], run.product_rate = Size(16, 2, 1), lambda *_: 1e11
+from xyzflow.models.networks.transformer import SIZES, Size
+from xyzflow.pipeline.bench import measures
+SIZES["B"], measures.matmul_rate = Size(16, 2, 1), lambda *_: 1e11
 runpy.run_module("xyzflow.pipeline.bench", run_name="__main__")
 """
 

@@ -1,5 +1,6 @@
 """Each metric against an answer that was reached another way."""
 
+import math
 import subprocess
 import sys
 
@@ -9,25 +10,19 @@ import torch
 from scipy import linalg, special, stats
 from sklearn.metrics import pairwise
 from sklearn.neighbors import NearestNeighbors
-from torchmetrics.image.fid import FrechetInceptionDistance
 from torchmetrics.image.inception import InceptionScore
-from torchmetrics.image.kid import KernelInceptionDistance
 
 from xyzflow.models.critics import frechet
 from xyzflow.models.critics.frechet import frechet_distance, moments
 from xyzflow.pipeline.metrics import extractor, neighbours, quality
 from xyzflow.pipeline.metrics.copies import distance_to_training
-from xyzflow.pipeline.metrics.extractor import Features, Head
+from xyzflow.pipeline.metrics.extractor import Features, OutputLayer
 from xyzflow.pipeline.metrics.image_sets import ImageSet
 from xyzflow.pipeline.metrics.neighbours import Manifold, precision_recall
 
 CPU = torch.device("cpu")
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torchmetrics")
-
-
-class Unchanged(torch.nn.Identity):
-    num_features = 6
 
 
 def cloud(seed, count, width=6, shift=0.0):
@@ -41,19 +36,29 @@ def test_frechet_distance_of_diagonal_gaussians_is_the_analytic_one():
     assert distance == pytest.approx(3**2 + 4**2 + (2 - 1) ** 2 + (5 - 1) ** 2)
 
 
-def test_frechet_distance_equals_scipys_and_torchmetrics(monkeypatch):
+def test_frechet_distance_equals_scipys(monkeypatch):
     monkeypatch.setattr(frechet, "BLOCK", 64)
     a, b = cloud(0, 300), cloud(1, 211, shift=0.5)
     x, y = a.double().numpy(), b.double().numpy()
     covs = np.cov(x.T), np.cov(y.T)
     expected = np.sum((x.mean(0) - y.mean(0)) ** 2) + np.trace(sum(covs) - 2 * linalg.sqrtm(covs[0] @ covs[1]).real)
-    theirs = FrechetInceptionDistance(Unchanged())
-    theirs.update(a, real=True)
-    theirs.update(b, real=False)
+    assert frechet_distance(*moments(a), *moments(b)) == pytest.approx(expected, rel=1e-9)
 
-    ours = frechet_distance(*moments(a), *moments(b))
-    assert ours == pytest.approx(expected, rel=1e-9)
-    assert ours == pytest.approx(theirs.compute().item(), rel=1e-5)
+
+@pytest.mark.parametrize("shift", [0, 1e6])
+@pytest.mark.parametrize("counts", [(10, 10), (10, 300), (300, 2)])
+def test_frechet_distance_of_singular_covariances_is_that_from_singular_values(counts, shift):
+    a, b = (cloud(seed, count, width=64).double() + shift for seed, count in enumerate(counts))
+    a[:, :8] = shift  # features that never vary
+    x, y = ((it - it.mean(0)).numpy() / math.sqrt(len(it) - 1) for it in (a, b))
+    # With Σ₁ = XᵀX and Σ₂ = YᵀY, tr (Σ₁ Σ₂)^½ is the sum of the singular values of XYᵀ.
+    expected = (a.mean(0) - b.mean(0)).square().sum() + np.sum(x**2) + np.sum(y**2) - 2 * linalg.svdvals(x @ y.T).sum()
+    assert frechet_distance(*moments(a), *moments(b)) == pytest.approx(float(expected), rel=1e-6)
+
+
+def test_frechet_distance_of_a_diverged_model_is_not_a_number():
+    mean, cov = moments(cloud(0, 50))
+    assert math.isnan(frechet_distance(mean, cov * math.nan, mean, cov))
 
 
 def test_frechet_distance_holds_with_fewer_images_than_features():
@@ -93,10 +98,10 @@ def test_covering_half_of_the_modes_well_gives_high_precision_and_low_recall():
 @pytest.mark.parametrize("block", [1, 700, 2**21])
 def test_inception_score_equals_scipys_and_torchmetrics_in_blocks_of_any_size(monkeypatch, block):
     monkeypatch.setattr(extractor, "BLOCK_LOGITS", block)
-    points, head = cloud(0, 500, width=4), Head(cloud(1, 6, width=4) / 4, torch.arange(6.0))
+    points, head = cloud(0, 500, width=4), OutputLayer(cloud(1, 6, width=4) / 4, torch.arange(6.0))
     logits = points @ head.weight.T + head.bias
     p = special.softmax(logits.double().numpy(), axis=1)
-    theirs = InceptionScore(Unchanged(), splits=1)
+    theirs = InceptionScore(torch.nn.Identity(), splits=1)
     theirs.update(logits)
     ours = quality.inception_score(points, head)
     assert ours == pytest.approx(np.exp(stats.entropy(p, p.mean(0), axis=1).mean()))
@@ -105,33 +110,33 @@ def test_inception_score_equals_scipys_and_torchmetrics_in_blocks_of_any_size(mo
 
 def test_inception_score_counts_the_classes_even_when_they_come_sorted():
     certain = 1000 * torch.eye(10).repeat_interleave(2000, 0)
-    assert quality.inception_score(certain, Head(torch.eye(10))) == pytest.approx(10, rel=0.01)
+    assert quality.inception_score(certain, OutputLayer(torch.eye(10))) == pytest.approx(10, rel=0.01)
 
 
-def test_kid_equals_the_unbiased_estimate_from_scikit_learns_kernel_and_torchmetrics():
+def test_inception_score_holds_when_a_class_has_no_probability():
+    assert quality.inception_score(1000 * torch.eye(10)[:5], OutputLayer(torch.eye(10))) == pytest.approx(5)
+
+
+def test_kid_equals_the_unbiased_estimate_from_scikit_learns_kernel():
     a, b = cloud(0, 120).double(), cloud(1, 120).double()
     apart = ~np.eye(120, dtype=bool)
     kernel = pairwise.polynomial_kernel  # cubic, with gamma = 1 / width
     expected = kernel(a)[apart].mean() + kernel(b)[apart].mean() - 2 * kernel(a, b).mean()
-    theirs = KernelInceptionDistance(Unchanged(), subsets=2, subset_size=120)
-    theirs.update(a, real=True)
-    theirs.update(b, real=False)
     assert quality.kernel_distance(b, a, CPU) == pytest.approx(expected)
-    assert quality.kernel_distance(b, a, CPU) == pytest.approx(theirs.compute()[0].item())
 
 
 def test_scores_neither_use_nor_move_the_global_random_state():
     features, target = Features(cloud(0, 90), torch.zeros(90)), quality.Target.of(cloud(1, 400), CPU)
     torch.manual_seed(1)
-    first = quality.scores(features, target, Head(cloud(2, 5)), True)
+    first = quality.scores(features, target, OutputLayer(cloud(2, 5)), True)
     state = torch.manual_seed(2).get_state()
-    assert quality.scores(features, target, Head(cloud(2, 5)), True) == first
+    assert quality.scores(features, target, OutputLayer(cloud(2, 5)), True) == first
     assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_class_accuracy_is_the_share_of_samples_that_show_their_label():
     features = Features(torch.eye(4).repeat(2, 1), torch.tensor([0, 1, 2, 3, 0, 0, 0, 3]))
-    target, head = quality.Target(*moments(cloud(1, 50, width=4))), Head(torch.eye(4))
+    target, head = quality.Target(*moments(cloud(1, 50, width=4))), OutputLayer(torch.eye(4))
     assert quality.scores(features, target, head, True)["class_accuracy"] == 6 / 8
     assert quality.scores(features, target, head, False).keys() == {"frechet_distance", "inception_score"}
 

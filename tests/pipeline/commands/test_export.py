@@ -148,7 +148,7 @@ def test_a_call_that_makes_no_sense_is_refused(pipeline, options, message):
         pipeline(**options)
 
 
-def test_an_export_names_no_local_path_and_invents_no_figures(folder):
+def test_an_export_names_no_local_path_and_invents_no_metrics(folder):
     assert not any(str(folder.parent).encode() in path.read_bytes() for path in folder.rglob("*.*"))
     assert "None: no finished evaluation" in (folder / "README.md").read_text()
 
@@ -186,7 +186,7 @@ def workdir(tmp_path_factory):
     return Workdir(workdir)
 
 
-def test_the_card_holds_the_figures_measured_on_these_weights_also_behind_a_url(workdir, tmp_path):
+def test_the_card_holds_the_metrics_measured_on_these_weights_also_behind_a_url(workdir, tmp_path):
     (student,), (evaluation,) = workdir.artifacts("distill"), workdir.artifacts("evaluate")
     results = Results.from_json(evaluation.folder.read_json("results.json"))
     distance = next(row for row in results.rows if row.name == "regression").metrics["frechet_distance"]
@@ -202,7 +202,7 @@ def test_the_card_holds_the_figures_measured_on_these_weights_also_behind_a_url(
     remote.remove()
 
 
-def test_other_weights_get_no_figures_and_damaged_ones_no_export(workdir, tmp_path):
+def test_other_weights_get_no_metrics_and_damaged_ones_no_export(workdir, tmp_path):
     copy = Workdir(shutil.copytree(workdir.folder.path, tmp_path / "run"))
     small.model().save(tmp_path / "other")
     other = copy.artifact("distill", {"seed": 1})

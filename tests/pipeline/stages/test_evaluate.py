@@ -46,7 +46,7 @@ import torch
 from xyzflow.models.teachers.base import Teacher
 
 class Levels(Teacher):
-    '''Draws the whole image at once. Its brightness tells its class, and its corner the steps that it took.'''
+    '''Generates the whole image at once. Its brightness tells its class, and its corner the steps that it took.'''
     shape = (1, 8, 8)
 
     def __init__(self, classes=1, scale=0.05):
@@ -73,16 +73,16 @@ class Notebook(Tracker):
 class Evaluation:
     def __init__(self, workdir, *overrides):
         self.job, self.tracker = Job.open("smoke", str(workdir), [*QUICK, *overrides]), Notebook()
-        self.drawn = []
-        draw = sampling.Drawing._draw
+        self.sampled = []
+        sample = sampling.SamplingRun._sample
 
         def watched(sampling, indices):
-            self.drawn.append((sampling.name, indices))
-            return draw(sampling, indices)
+            self.sampled.append((sampling.name, indices))
+            return sample(sampling, indices)
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(runner, "track", contextmanager(lambda *_: (yield self.tracker)))
-            patch.setattr(sampling.Drawing, "_draw", watched)
+            patch.setattr(sampling.SamplingRun, "_sample", watched)
             self.outcome = runner.run_stage("evaluate", self.job, with_inputs=True)
         self.artifact = self.standing("evaluate")
         self.folder = Path(self.outcome.path)
@@ -157,8 +157,12 @@ def test_all_models_start_from_the_same_evaluation_noise_with_balanced_labels(wh
         assert np.array_equal(whole.samples(name), teacher.decode(latents).expand(-1, 3, -1, -1).permute(0, 2, 3, 1))
 
 
-def test_samples_are_drawn_once_and_timed_as_they_are(whole):
-    assert [indices for name, indices in whole.drawn if name == "teacher"] == [range(16), range(16, 32), range(32, 40)]
+def test_samples_are_generated_once_and_timed_as_they_are(whole):
+    assert [indices for name, indices in whole.sampled if name == "teacher"] == [
+        range(16),
+        range(16, 32),
+        range(32, 40),
+    ]
     assert "batches of 16" in whole.results.timing
 
 
@@ -166,7 +170,7 @@ def test_another_evaluation_reuses_samples_features_and_classifier(whole, workdi
     monkeypatch.setattr(Extractor, "features", None)
     again = Evaluation(workdir, "evaluate.models=regression,teacher")
     assert again.outcome.action == "ran"
-    assert again.drawn == []
+    assert again.sampled == []
     assert again.results.rows == [whole.results.rows[0], whole.results.rows[2]]
     cached = {artifact.key for artifact in Workdir(workdir).artifacts("features")}
     assert {key for _, key in whole.artifact.manifest().info["uses"]} == cached
@@ -175,24 +179,24 @@ def test_another_evaluation_reuses_samples_features_and_classifier(whole, workdi
 
 def test_another_batch_size_is_timed_anew_on_one_batch(whole, workdir):
     again = Evaluation(workdir, "evaluate.models=teacher", "evaluate.batch_size=5")
-    assert again.drawn == [("teacher", range(1)), ("teacher", range(5))]
+    assert again.sampled == [("teacher", range(1)), ("teacher", range(5))]
     assert untimed(again.metrics["teacher"]) == untimed(whole.metrics["teacher"])
     assert again.metrics["teacher"]["seconds_per_image"] != whole.metrics["teacher"]["seconds_per_image"]
 
 
-def test_an_interrupted_evaluation_draws_only_what_is_missing_or_damaged(whole, workdir, monkeypatch):
+def test_an_interrupted_evaluation_samples_only_what_is_missing_or_damaged(whole, workdir, monkeypatch):
     shutil.rmtree(workdir / "features")
     monkeypatch.setattr(sampling, "PIECE", 8)
     settings = "evaluate.models=teacher", "evaluate.batch_size=8", "evaluate.save_samples=true"
-    draw = sampling.Drawing._draw
+    sample = sampling.SamplingRun._sample
 
     def interrupted(self, indices):
         if indices.start == 24:
             raise KeyboardInterrupt
-        return draw(self, indices)
+        return sample(self, indices)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(sampling.Drawing, "_draw", interrupted)
+        patch.setattr(sampling.SamplingRun, "_sample", interrupted)
         Evaluation(workdir, *settings)
     for file in [*workdir.glob("features/*/0000008-*.npz"), *workdir.glob("features/*/*.safetensors")]:
         content = bytearray(file.read_bytes())
@@ -200,7 +204,7 @@ def test_an_interrupted_evaluation_draws_only_what_is_missing_or_damaged(whole, 
         file.write_bytes(content)
 
     resumed = Evaluation(workdir, *settings)
-    assert [indices for _, indices in resumed.drawn] == [range(8, 16), range(24, 32), range(32, 40)]
+    assert [indices for _, indices in resumed.sampled] == [range(8, 16), range(24, 32), range(32, 40)]
     assert np.abs(resumed.samples("teacher").astype(int) - whole.samples("teacher")).max() <= 1
     assert resumed.results.floor == whole.results.floor
 
@@ -214,17 +218,17 @@ def test_a_piece_that_cannot_be_read_is_not_taken_for_damaged(workdir, monkeypat
         return read(folder, name)
 
     monkeypatch.setattr(Folder, "read", failing)
-    monkeypatch.setattr(sampling.Drawing, "_fill", None)
+    monkeypatch.setattr(sampling.SamplingRun, "_fill", None)
     with pytest.raises(ConnectionResetError):
         Evaluation(workdir, "evaluate.models=teacher")
     assert [piece.exists() for piece in pieces] == [True] * 4
 
 
-def test_another_attempt_draws_and_scores_anew(whole, workdir, monkeypatch):
+def test_another_attempt_samples_and_scores_anew(whole, workdir, monkeypatch):
     settings = EvaluateStage.settings
     monkeypatch.setattr(EvaluateStage, "settings", lambda *arguments: settings(*arguments) | {"attempt": {"number": 2}})
     again = Evaluation(workdir, "evaluate.models=teacher")
-    assert [indices for _, indices in again.drawn] == [range(16), range(16, 32), range(32, 40)]
+    assert [indices for _, indices in again.sampled] == [range(16), range(16, 32), range(32, 40)]
     old, new = ({key for _, key in it.artifact.manifest().info["uses"]} for it in (whole, again))
     assert len(new) == 4 and not old & new  # the samples, their features, the reference's, and the classifier
     assert untimed(again.metrics["teacher"]) == pytest.approx(untimed(whole.metrics["teacher"]))
@@ -419,10 +423,10 @@ def test_101_samples_on_two_ranks_are_those_of_one_whatever_the_batch_size(workd
     finally:
         for rank in ranks:
             rank.kill()
-    assert min(indices.start for _, indices in alone.drawn) == 40
+    assert min(indices.start for _, indices in alone.sampled) == 40
     for size in 7, 100:
         (file,) = (tmp_path / str(size)).glob("evaluate/*/regression.npz")
-        # A matrix product's last bit may depend on the batch, and so, rarely, a pixel's.
+        # A matmul's last bit may depend on the batch, and so, rarely, a pixel's.
         difference = np.abs(np.load(file)["arr_0"].astype(int) - alone.samples("regression"))
         assert difference.shape == (101, 8, 8, 3)
         assert difference.max() <= 1

@@ -21,7 +21,7 @@ from xyzflow.pipeline.reporting.results import Results
 from xyzflow.pipeline.runner import run_stage, standings
 from xyzflow.pipeline.sweep import cell_results
 from xyzflow.pipeline.sweep.cells import Sweep
-from xyzflow.pipeline.sweep.definition import Row, Study
+from xyzflow.pipeline.sweep.definition import Study, StudyRow
 from xyzflow.pipeline.sweep.summary import Line, Summary
 from xyzflow.pipeline.sweep.worker import Worker
 from xyzflow.pipeline.tracking import connect
@@ -115,19 +115,19 @@ def test_a_row_sampled_at_another_schedule_shows_no_error_of_the_trained_one(tra
 
 def test_a_row_shows_the_mean_and_deviation_of_its_seeds():
     values = [1.0, 2.0, 6.0]
-    line = Line(None, [], [cell_results.Reading("", None, 14, {"recall": value}, b"", {}) for value in values])
+    line = Line(None, [], [cell_results.CellResult("", None, 14, {"recall": value}, b"", {}) for value in values])
     assert line.shown("recall", "{:.3f}") == f"3.000 ± {statistics.stdev(values):.3f}" == "3.000 ± 2.646"
 
 
 def test_a_row_is_best_within_some_time_only_if_no_faster_one_is_better():
-    figures = {"slow": (9, 1), "slow and poor": (8, 3), "fast": (1, 4), "middling": (2, 2)}
+    metrics = {"slow": (9, 1), "slow and poor": (8, 3), "fast": (1, 4), "middling": (2, 2)}
     results = Results("classifier", "FD", "digits", [SimpleNamespace(samples=8)], None, [], "a CPU")
-    cells = [SimpleNamespace(name=name, row=Row(name)) for name in figures]
+    cells = [SimpleNamespace(name=name, row=StudyRow(name)) for name in metrics]
     found = {
-        name: cell_results.Reading(
+        name: cell_results.CellResult(
             "", results, 1, {"seconds_per_image": seconds, "frechet_distance": distance}, b"", {}
         )
-        for name, (seconds, distance) in figures.items()
+        for name, (seconds, distance) in metrics.items()
     }
     sweep = SimpleNamespace(cells=cells, study=Study("any", [cell.row for cell in cells]))
     assert [row[0] for row in Summary(sweep, found, {}).budget_grid()[1:]] == ["fast", "middling", "slow"]

@@ -1,20 +1,20 @@
-"""The figures, as a table and as JSON."""
+"""The metrics, as a table and as JSON."""
 
 import json
 from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
-from .meters import Reading
+from .meters import Performance
 
 VERSION = 1
 STEPS = ("loss", "regression", "adversarial")
 
 
-class Row(NamedTuple):
+class BenchRow(NamedTuple):
     measure: str
     size: str
     batch: int
-    reading: Reading
+    performance: Performance
 
 
 @dataclass
@@ -23,24 +23,24 @@ class Report:
     precision: str
     torch: str
     limit: float  # FLOP/s of a large matrix product
-    rows: list[Row] = field(default_factory=list)
+    rows: list[BenchRow] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
 
-    def figures(self, row: Row) -> dict[str, float]:
-        reading = row.reading
-        figures = asdict(reading) | {
-            "per_second": 1 / reading.seconds,
-            "steps_per_second": 1 / (reading.seconds * row.batch) if row.measure in STEPS else None,
-            "share_of_limit": reading.flops / reading.seconds / self.limit,
-            "memory_ratio": reading.least_bytes and reading.peak_bytes / reading.least_bytes,
+    def metrics(self, row: BenchRow) -> dict[str, float]:
+        performance = row.performance
+        metrics = asdict(performance) | {
+            "per_second": 1 / performance.seconds,
+            "steps_per_second": 1 / (performance.seconds * row.batch) if row.measure in STEPS else None,
+            "share_of_limit": performance.flops / performance.seconds / self.limit,
+            "memory_ratio": performance.least_bytes and performance.peak_bytes / performance.least_bytes,
         }
-        return {name: value for name, value in figures.items() if value is not None}
+        return {name: value for name, value in metrics.items() if value is not None}
 
     def speedups(self) -> dict[str, float]:
         """The student against each other sampler, each at its best batch and without a decoder."""
         best: dict[tuple[str, str], float] = {}
-        for row in sorted(self.rows, key=lambda row: -row.reading.seconds):
-            best[row.measure, row.size] = row.reading.seconds
+        for row in sorted(self.rows, key=lambda row: -row.performance.seconds):
+            best[row.measure, row.size] = row.performance.seconds
         return {
             f"{size} against {other}": best[other, theirs] / best["student", size]
             for size in dict.fromkeys(row.size for row in self.rows if row.measure == "student")
@@ -49,7 +49,7 @@ class Report:
         }
 
     def json(self) -> str:
-        rows = [{"measure": r.measure, "size": r.size, "batch": r.batch, **self.figures(r)} for r in self.rows]
+        rows = [{"measure": r.measure, "size": r.size, "batch": r.batch, **self.metrics(r)} for r in self.rows]
         record = {"format": "xyzflow-bench", "version": VERSION, **vars(self), "rows": rows}
         return json.dumps(record | {"speedups": self.speedups()}, indent=1)
 
@@ -65,8 +65,8 @@ class Report:
         notes += [f"Skipped {name}: {why}." for name, why in self.skipped.items()]
         return "\n".join([title, "", *lines, "", *notes]).rstrip()
 
-    def _cells(self, row: Row) -> list[str]:
-        figures = self.figures(row)
+    def _cells(self, row: BenchRow) -> list[str]:
+        metrics = self.metrics(row)
         forms = {
             "memory_ratio": "{:.2f}× weights plus cache",
             "steps_per_second": "{:.3g} steps/s",
@@ -76,11 +76,11 @@ class Report:
             row.measure,
             row.size,
             str(row.batch),
-            _short(1000 * figures["seconds"]),
-            _short(figures["per_second"]),
-            f"{figures['share_of_limit']:.0%}",
-            f"{figures['peak_bytes'] / 1e9:.2f}",
-            ", ".join(form.format(figures[name]) for name, form in forms.items() if name in figures),
+            _short(1000 * metrics["seconds"]),
+            _short(metrics["per_second"]),
+            f"{metrics['share_of_limit']:.0%}",
+            f"{metrics['peak_bytes'] / 1e9:.2f}",
+            ", ".join(form.format(metrics[name]) for name, form in forms.items() if name in metrics),
         ]
 
 

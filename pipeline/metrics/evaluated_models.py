@@ -28,7 +28,7 @@ SOURCES: dict[ModelName, str] = {
 
 
 @dataclass(frozen=True)
-class Sampler:
+class EvaluatedModel:
     latents: Callable[[Tensor, Tensor], Tensor]  # of noise and labels
     shape: tuple[int, int, int]
     classes: int
@@ -50,7 +50,7 @@ def identity(name: ModelName, config: Config, inputs: Inputs) -> dict[str, Any]:
     return settings
 
 
-def load_sampler(name: ModelName, config: Config, inputs: Inputs, ranks: Ranks) -> Sampler:
+def load_evaluated(name: ModelName, config: Config, inputs: Inputs, ranks: Ranks) -> EvaluatedModel:
     if SOURCES[name] != "teacher":
         student = load_model(config, inputs[SOURCES[name]]).to(ranks.device, ranks.dtype)
         return _patchwise(replace(student, schedule=student.schedule_of(config.evaluate.schedule)))
@@ -62,7 +62,9 @@ def load_sampler(name: ModelName, config: Config, inputs: Inputs, ranks: Ranks) 
     steps = _teacher_steps(name, config)
     if not isinstance(teacher, PatchwiseTeacher):
         facts = teacher.shape, len(teacher.classes), teacher.autoencoder
-        return Sampler(lambda x, labels: teacher.trajectories(x, labels, steps, guidance, [steps])[:, 0], *facts, steps)
+        return EvaluatedModel(
+            lambda x, labels: teacher.trajectories(x, labels, steps, guidance, [steps])[:, 0], *facts, steps
+        )
 
     if name == "teacher" or len(counts) != teacher.model.grid.patches:
         counts = (steps,) * teacher.model.grid.patches
@@ -74,8 +76,10 @@ def _teacher_steps(name: ModelName, config: Config) -> int:
     return config.generate.steps if name == "teacher" else max(config.evaluate.schedule or config.student.schedule)
 
 
-def _patchwise(model: Model) -> Sampler:
+def _patchwise(model: Model) -> EvaluatedModel:
     def latents(noise: Tensor, labels: Tensor) -> Tensor:
         return model.grid.join(result(model.trajectory(labels, noise)))
 
-    return Sampler(latents, model.grid.shape, len(model.classes), model.autoencoder, sum(model.schedule.steps), model)
+    return EvaluatedModel(
+        latents, model.grid.shape, len(model.classes), model.autoencoder, sum(model.schedule.steps), model
+    )
