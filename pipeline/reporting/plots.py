@@ -2,20 +2,30 @@
 
 import io
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 from torch import Tensor
 
 from .pictures import optional_picture, picture_grid
-from .results import Results
+from .results import Results, Row
 
 SAMPLES = "samples.png"
 PLOT = "quality-against-time.png"
+MARKERS = "osD^vP"
+MAX_LEGEND = 24
+
+
+class PlotEntry(NamedTuple):
+    label: str
+    distance: float
+    seconds: float | None
+    deviation: float | None = None  # of the distance, over seeds
+    floor: bool = False
 
 
 def grid_path(folder: Path, name: str) -> Path:
@@ -23,23 +33,28 @@ def grid_path(folder: Path, name: str) -> Path:
 
 
 def save_pictures(results: Results, pictures: dict[str, Tensor], folder: Path) -> None:
-    # Latents that have no autoencoder are shown by their first channel.
-    pictures = {name: images if images.shape[1] == 3 else images[:, :1] for name, images in pictures.items()}
     (folder / "grids").mkdir(parents=True, exist_ok=True)
     for name, images in pictures.items():
         picture_grid(images, 10).save(grid_path(folder, name))
     _save(partial(side_by_side, results, pictures), folder / SAMPLES)
     if any("seconds_per_image" in row.metrics for row in results.rows):
-        _save(partial(quality_against_time, results), folder / PLOT)
+        entries = [_entry(row, row is results.floor) for row in results.all_rows]
+        plot = partial(quality_against_time, entries, results.distance, results.title, results.timing or "")
+        _save(plot, folder / PLOT)
 
 
 def _save(figure: Callable[[], Figure], path: Path) -> None:
-    """Drawn in memory first, so that a figure that fails leaves no file, and a full disk is not passed over."""
-    buffer = io.BytesIO()
+    """Rendered in memory first, so that a plot that fails leaves no file, while a full disk still raises."""
+    content = None
     with optional_picture("evaluate"):
-        figure().savefig(buffer, format="png")
-    if buffer.tell():
-        path.write_bytes(buffer.getvalue())
+        content = png(figure())
+    if content:
+        path.write_bytes(content)
+
+
+def png(figure: Figure) -> bytes:
+    figure.savefig(content := io.BytesIO(), format="png")
+    return content.getvalue()
 
 
 def side_by_side(results: Results, pictures: dict[str, Tensor]) -> Figure:
@@ -48,7 +63,7 @@ def side_by_side(results: Results, pictures: dict[str, Tensor]) -> Figure:
     count, columns, height = (40, 20, 1.0) if small else (8, 8, 1.2)
     figure = Figure((11, 0.5 + height * len(rows)), dpi=110 if small else 180, layout="constrained")
     figure.get_layout_engine().set(rect=(0.03, 0, 0.97, 1))  # type: ignore[union-attr, call-arg]
-    _title(figure, results, 150)
+    _title(figure, results.title, 150)
     for axes, row in zip(figure.subplots(len(rows), squeeze=False)[:, 0], rows, strict=True):
         axes.imshow(picture_grid(pictures[row.name][:count], columns))
         axes.set_axis_off()
@@ -58,37 +73,40 @@ def side_by_side(results: Results, pictures: dict[str, Tensor]) -> Figure:
     return figure
 
 
-def quality_against_time(results: Results) -> Figure:
-    figure = Figure((8, 4.8), dpi=120, layout="constrained")
-    _title(figure, results, 105)
-    axes = figure.subplots()
-    for number, row in enumerate(results.all_rows):
-        distance, seconds = row.metrics["frechet_distance"], row.metrics.get("seconds_per_image")
-        colour = "0.3" if row is results.floor else f"C{number}"
-        if row is results.floor:
-            label = f"{row.name}, {row.samples:,} images (floor): {distance:.2f}"
-            axes.axhline(distance, color=colour, linestyle="--", label=label)
-        elif seconds is None:
-            axes.axhline(distance, color=colour, linestyle=":", label=f"{row.name}, not timed: {distance:.2f}")
+def quality_against_time(entries: Sequence[PlotEntry], distance: str, title: str = "", conditions: str = "") -> Figure:
+    """The plot of an evaluation and of a study. An entry that has no time is a horizontal line."""
+    figure = Figure((10, 5.2), dpi=110, layout="constrained")
+    _title(figure, title, 130)
+    axes, marks = figure.subplots(), list[Any]()
+    for number, entry in enumerate(entries):
+        colour = "0.3" if entry.floor else f"C{number}"
+        if entry.seconds is None:
+            marks.append(axes.axhline(entry.distance, color=colour, linestyle="--" if entry.floor else ":"))
         else:
-            label = f"{row.name}, {row.steps} steps: {distance:.2f}"
-            axes.plot(seconds, distance, "osD^"[number % 4], color=colour, markersize=9, label=label)
-    label_quality_and_time(axes, results.distance, results.timing or "")
-    lines = axes.get_lines()  # named one by one, or a label that starts with _ would be left out
-    figure.legend(lines, [str(line.get_label()) for line in lines], loc="outside right center", fontsize=9)
+            marker = MARKERS[(number + number // 10) % len(MARKERS)]  # the colours repeat after ten
+            point = entry.seconds, entry.distance, entry.deviation
+            marks.append(axes.errorbar(*point, fmt=marker, color=colour, markersize=8, capsize=3))
+    axes.set(xscale="log", xlabel=f"seconds per image\n{conditions}".strip(), ylabel=f"{distance} (lower is better)")
+    axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter=NullFormatter())
+    axes.margins(0.12)
+    axes.grid(alpha=0.3)
+    axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
+    add_legend(figure, marks[:MAX_LEGEND], [entry.label for entry in entries[:MAX_LEGEND]], "outside right center")
     return figure
 
 
-def label_quality_and_time(axes: Axes, distance: str, conditions: str = "") -> None:
-    axes.set_xscale("log")
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda seconds, _: f"{seconds:g}"))
-    axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.margins(0.12)
-    axes.grid(alpha=0.3)
-    axes.set(xlabel=f"seconds per image\n{conditions}".strip(), ylabel=f"{distance} (lower is better)")
-    axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
+def _entry(row: Row, floor: bool) -> PlotEntry:
+    distance, seconds = row.metrics["frechet_distance"], row.metrics.get("seconds_per_image")
+    about = f"{row.samples:,} images (floor)" if floor else "not timed" if seconds is None else f"{row.steps} steps"
+    return PlotEntry(f"{row.name}, {about}: {distance:.2f}", distance, seconds, floor=floor)
 
 
-def _title(figure: Figure, results: Results, width: int) -> None:
-    figure.suptitle(textwrap.fill(results.title, width), fontsize=10, parse_math=False)
+def add_legend(figure: Figure, marks: Sequence[Any], labels: Sequence[str], place: Any, columns: int = 1) -> None:
+    """Labels are shown as they are, even with $ in them."""
+    for text in figure.legend(marks, labels, loc=place, ncols=columns, fontsize=9).get_texts():
+        text.set_parse_math(False)
+
+
+def _title(figure: Figure, title: str, width: int) -> None:
+    if title:
+        figure.suptitle(textwrap.fill(title, width), fontsize=10, parse_math=False)

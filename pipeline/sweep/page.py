@@ -1,20 +1,21 @@
 """A study's report: one HTML file that needs no other."""
 
-import io
 from base64 import b64encode
 from importlib.resources import files
 from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from ..reporting.animation import denoising
 from ..reporting.pictures import grid_labels
-from . import charts
+from ..reporting.plots import PlotEntry, add_legend, png, quality_against_time
 from .cell_results import cell_model
-from .summary import Summary
+from .summary import Line, Summary, spread
 
 PAGE = "report.html"
+LABEL_LENGTH = 50
 
 
 def save_report(summary: Summary, folder: Path) -> None:
@@ -30,15 +31,15 @@ def save_report(summary: Summary, folder: Path) -> None:
         study=summary.sweep.study,
         config=Path(summary.sweep.job.source).stem,
         table=table,
-        quality=lines and _png(charts.quality_against_time(summary)),
-        probes=lines and summary.sweep.study.probes and _png(charts.probes_by_patch(summary)),
+        quality=lines and png(quality_against_time([_entry(line) for line in lines], summary.distance)),
+        probes=lines and summary.sweep.study.probes and png(_probes_by_patch(summary)),
         animation=_animation(summary),
     )
     (folder / PAGE).write_text(page, encoding="utf-8")
 
 
 def _animation(summary: Summary) -> tuple[str, bytes] | None:
-    """Of the best student."""
+    """The name of the best student's row, and a GIF of its denoising."""
     students = [line for line in summary.lines if line.cells[0].model in ("regression", "adversarial")]
     best = min(students, key=lambda line: line.values("frechet_distance")[0], default=None)
     model = cell_model(best.cells[0]) if best else None
@@ -48,6 +49,23 @@ def _animation(summary: Summary) -> tuple[str, bytes] | None:
     return best.row.name, denoising(model, labels[: 2 * columns], columns=columns)
 
 
-def _png(figure: Figure) -> bytes:
-    figure.savefig(content := io.BytesIO(), format="png")
-    return content.getvalue()
+def _entry(line: Line) -> PlotEntry:
+    distance, deviation = spread(line.values("frechet_distance"))
+    return PlotEntry(line.row.name[:LABEL_LENGTH], distance, line.mean("seconds_per_image"), deviation)
+
+
+def _probes_by_patch(summary: Summary) -> Figure:
+    figure = Figure((10, 3.4), dpi=110, layout="constrained")
+    names = ("prediction_error", "variance", "class_variance", "straightness")
+    for axes, name in zip(figure.subplots(1, len(names)), names, strict=True):
+        marks = []
+        for line in summary.lines:
+            patches = range(1, len(line.finished[0].probes[name]) + 1)
+            means, deviations = zip(*(spread(line.values(f"{name}/patch {p}")) for p in patches), strict=True)
+            marks.append(axes.errorbar(patches, means, [it or 0 for it in deviations], marker="o", capsize=3))
+        axes.set(title=name.replace("_", " "), xlabel="patch")
+        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+        axes.grid(alpha=0.3)
+    add_legend(figure, marks, [line.row.name[:LABEL_LENGTH] for line in summary.lines], "outside lower center", 4)
+    return figure

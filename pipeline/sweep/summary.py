@@ -35,6 +35,9 @@ class Line:
         figures = (result.metrics | result.probe_metrics for result in self.finished)
         return [found[metric] for found in figures if metric in found]
 
+    def mean(self, metric: str) -> float:
+        return statistics.fmean(self.values(metric))
+
     def shown(self, metric: str, form: str) -> str:
         if not (values := self.values(metric)):
             return "-"
@@ -83,11 +86,9 @@ class Summary:
 
     def budget_grid(self) -> list[list[str]]:
         """The best row for any time budget: each is slower than the one before it, and closer to the reference."""
-        means = [
-            [spread(line.values(name))[0] for name in ("seconds_per_image", "frechet_distance")] for line in self.lines
-        ]
         grid, least = [["best within the time", "s/image", self.distance]], math.inf
-        for (seconds, distance), line in sorted(zip(means, self.lines, strict=True), key=lambda pair: pair[0]):
+        for line in sorted(self.lines, key=lambda line: line.mean("seconds_per_image")):
+            seconds, distance = line.mean("seconds_per_image"), line.mean("frechet_distance")
             if distance < least:
                 grid.append([line.row.name, f"{seconds:#.3g}", f"{distance:.2f}"])
                 least = distance
