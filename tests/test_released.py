@@ -20,6 +20,7 @@ from typer.testing import CliRunner
 
 import xyzflow
 from xyzflow.cli import app
+from xyzflow.pipeline.bench.options import parse_options
 from xyzflow.pipeline.job import Job
 from xyzflow.pipeline.runner import run_stage
 from xyzflow.storage.verify import verify
@@ -149,6 +150,7 @@ def test_every_command_in_the_docs_is_still_understood():
     assert len(INDEX["commands"]) > 20
     for name, *arguments in INDEX["commands"]:
         assert root.commands[name].make_context(name, arguments).params
+        assert name != "bench" or parse_options(name, arguments)
 
 
 def test_the_quick_commands_run_on_the_old_work():

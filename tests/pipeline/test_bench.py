@@ -5,17 +5,18 @@ from dataclasses import replace
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
-from xyzflow.cli import bench as cli
+from xyzflow.cli import app
 from xyzflow.models.fast.matmul import has_int8
 from xyzflow.models.grid import Grid
 from xyzflow.models.networks.cache import KVCache
 from xyzflow.models.networks.plan import plan
 from xyzflow.models.networks.transformer import SIZES, Size
 from xyzflow.models.sampling import rollout
-from xyzflow.pipeline.bench import command, flops, stages
-from xyzflow.pipeline.bench.measures import MEASURES, benchmark
+from xyzflow.pipeline.bench import flops, stages, suite
 from xyzflow.pipeline.bench.meters import peak_memory, time_calls
+from xyzflow.pipeline.bench.options import MEASURES
 from xyzflow.pipeline.bench.workload import Workload
 from xyzflow.pipeline.errors import PipelineError
 
@@ -26,14 +27,13 @@ TINY = replace(TINY, decoder_channels=(32, 32), peer_size=Size(16, 1, 2))
 
 @pytest.fixture(autouse=True)
 def no_large_matmul(monkeypatch):
-    monkeypatch.setattr("xyzflow.pipeline.bench.measures.matmul_rate", lambda *_: 1e11)
+    monkeypatch.setattr("xyzflow.pipeline.bench.suite.matmul_rate", lambda *_: 1e11)
 
 
 def test_every_measure_runs_and_the_metrics_agree():
-    *_, report = benchmark([TINY], batches="2")
+    *_, report = suite.benchmark([TINY], batches="2")
     record = json.loads(report.json())
     rows = {row["measure"]: row for row in record["rows"]}
-    assert list(MEASURES) == cli.MEASURES.split(",")
     assert set(MEASURES) - set(rows) == set(record["skipped"]) == (set() if has_int8(CPU) else {"8-bit"})
     for row in rows.values():
         assert row["share_of_limit"] == pytest.approx(row["flops"] * row["per_second"] / 1e11)
@@ -102,16 +102,26 @@ def options(tmp_path, **changes):
 )
 def test_a_wrong_option_is_named_before_any_work(tmp_path, change):
     with pytest.raises(PipelineError, match=f"--{next(iter(change))}"):
-        command.bench(**options(tmp_path, **change))
+        suite.bench(**options(tmp_path, **change))
     assert not list(tmp_path.iterdir())
+
+
+def test_the_command_passes_on_every_option_and_refuses_others(tmp_path, monkeypatch):
+    given, asked = [], options(tmp_path)
+    monkeypatch.setattr(suite, "bench", lambda **chosen: given.append(chosen))
+    words = [word for name, value in asked.items() for word in (f"--{name}", str(value))]
+    assert CliRunner().invoke(app, ["bench", *words]).exit_code == 0
+    assert CliRunner().invoke(app, ["bench", "--colour"]).exit_code == 2
+    assert all(name in CliRunner().invoke(app, ["bench", "--help"]).output for name in ("--sizes", *MEASURES))
+    assert given == [asked]
 
 
 @pytest.mark.slow
 def test_the_metrics_reach_mlflow(tmp_path, monkeypatch):
     from mlflow import MlflowClient
 
-    monkeypatch.setattr(command, "workloads", lambda *_: [TINY])
-    command.bench(**options(tmp_path))
+    monkeypatch.setattr(suite, "workloads", lambda *_: [TINY])
+    suite.bench(**options(tmp_path))
     (row,) = json.loads((tmp_path / "bench" / "bench.json").read_text())["rows"]
     client = MlflowClient(f"sqlite:///{next(tmp_path.rglob('mlflow.db'))}")
     (run,) = client.search_runs([client.get_experiment_by_name("xyzflow").experiment_id])
@@ -120,11 +130,11 @@ def test_the_metrics_reach_mlflow(tmp_path, monkeypatch):
 
 BARE = """
 import runpy, sys
-for name in "diffusers zarr google_crc32c pydantic mlflow prefect typer rich PIL ruamel fsspec".split():
+for name in "diffusers zarr google_crc32c pydantic mlflow prefect typer rich PIL ruamel fsspec torchmetrics".split():
     sys.modules[name] = None
 from xyzflow.models.networks.transformer import SIZES, Size
-from xyzflow.pipeline.bench import measures
-SIZES["B"], measures.matmul_rate = Size(16, 2, 1), lambda *_: 1e11
+from xyzflow.pipeline.bench import suite
+SIZES["B"], suite.matmul_rate = Size(16, 2, 1), lambda *_: 1e11
 runpy.run_module("xyzflow.pipeline.bench", run_name="__main__")
 """
 

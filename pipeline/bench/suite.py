@@ -1,4 +1,4 @@
-"""Which measures run, at which sizes and batches."""
+"""Runs each measure at each model size and batch size, and saves the results."""
 
 import gc
 import importlib
@@ -6,7 +6,6 @@ import logging
 import platform
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -16,34 +15,38 @@ from ...models.fast.hardware import TUNED_CUDA, best_device, best_dtype, tuned_c
 from ...models.networks.transformer import SIZES
 from ..errors import PipelineError
 from .meters import matmul_rate
+from .options import MEASURES
 from .report import BenchRow, Report
 from .workload import Workload
 
 log = logging.getLogger(__name__)
 
+RESULTS = "bench.json"
 MAX_BATCH = 4096
 
 
-@dataclass(frozen=True)
-class Measure:
-    function: str  # module.name, imported when it runs: only `sampling` works with torch alone
-    cpu: tuple[int, ...]  # the batches to try
-    cuda: tuple[int, ...]
-    sized: bool = True
+def bench(
+    sizes: str, measures: str | None, batches: str | None, seconds: float, device: str, precision: str, workdir: Path
+) -> str:
+    """Returns the table. The metrics go to `workdir` as they come, and to MLflow at the end."""
+    path = workdir.expanduser() / RESULTS
+    for report in benchmark(workloads(sizes, device, precision, seconds), measures, batches):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(report.json(), encoding="utf-8")
+        except OSError as error:
+            raise PipelineError(f"Cannot write {path}: {error.strerror}. Choose another --workdir.") from None
+    log.info("bench: the metrics are in %s", path)
+    metrics = ((row, report.metrics(row)) for row in report.rows)
+    metrics = {f"{row.measure}/{row.size}/batch {row.batch}/{key}": it[key] for row, it in metrics for key in it}
+    parameters = {"hardware": report.hardware, "precision": report.precision, "torch": report.torch}
+    try:
+        from ..tracking.benchmark import log_benchmark
 
-
-MEASURES = {
-    "student": Measure("sampling.student", (1, 8), (1, 64, 256)),
-    "8-bit": Measure("sampling.eight_bits", (8,), (256,)),
-    "images": Measure("sampling.images", (1, 8), (1, 64, 256)),
-    "teacher": Measure("sampling.teacher", (1, 4), (1, 128)),
-    "dit-1": Measure("sampling.peer_step", (1, 4), (1, 64), sized=False),
-    "dit-25": Measure("sampling.peer_sampling", (1,), (1, 64), sized=False),
-    "generate": Measure("stages.generate", (4,), (128,)),
-    "loss": Measure("sampling.loss", (2,), (32,)),
-    "regression": Measure("stages.regression", (1, 8), (1, 128)),
-    "adversarial": Measure("stages.adversarial", (1, 2), (1, 48)),
-}
+        log_benchmark(path, parameters, metrics | report.speedups() | {"limit": report.limit})
+    except ModuleNotFoundError as error:
+        log.info("bench: nothing goes to MLflow, since %s is not installed.", error.name)
+    return report.table()
 
 
 def workloads(sizes: str, device: str, precision: str, seconds: float) -> list[Workload]:
