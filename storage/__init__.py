@@ -1,1 +1,1 @@
-"""Bytes that last, on a local disk or any fsspec URL."""
+"""Artifacts, checkpoints and data stores, on a local disk or at any fsspec URL."""

@@ -50,7 +50,7 @@ class Workdir:
         return Artifact(self.folder, stage, content_hash(settings)[:KEY_LENGTH], json.loads(json.dumps(settings)))
 
     def artifacts(self, stage: str | None = None) -> list[Artifact]:
-        """Oldest first. One whose manifest is damaged comes last, without settings, and its status says so."""
+        """The artifacts, oldest first. Those with a damaged manifest come last, and have no settings."""
         found = []
         for name, key in self._places(stage):
             folder = self.folder / name / key
@@ -63,13 +63,13 @@ class Workdir:
         return [artifact for _, artifact in sorted(found, key=lambda pair: pair[0])]
 
     def manifests(self, stage: str, wanted: Callable[[Folder], bool]) -> Iterator[tuple[Folder, Manifest]]:
-        """Of those of a stage's folders that are `wanted`, and whose manifest is ours and sound."""
+        """Each of a stage's `wanted` folders with its manifest, if that is ours and undamaged."""
         for folder in filter(wanted, (self.folder / name / key for name, key in self._places(stage))):
             with suppress(DamageError):
                 if manifest := _own_manifest(folder, stage):
                     yield folder, manifest
 
-    def strangers(self) -> list[Folder]:
+    def foreign_folders(self) -> list[Folder]:
         """The folders that have an artifact's place and a manifest.json, but no sign that XYZFlow made them."""
         ours = {artifact.folder for artifact in self.artifacts()}
         folders = (self.folder / name / key for name, key in self._places())
@@ -154,7 +154,7 @@ class Artifact:
 
     @contextmanager
     def claim(self, name: str | int) -> Iterator[bool]:
-        """Whether this piece is ours to make. Never waits. Its last holder may just have finished it, so look again."""
+        """Yields whether we hold the piece, without waiting. Check again that its last holder did not finish it."""
         lease = Lease(self.folder, f"piece-{name}")
         mine = lease.acquire() is None
         try:
@@ -269,7 +269,7 @@ def _own_manifest(folder: Folder, stage: str) -> Manifest | None:
 
 
 def _differences(ours: dict[str, Any], theirs: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    """A group that only one side has counts as one setting."""
+    """Yields each setting that differs. A group that only one side has counts as one setting."""
     for name in sorted(ours | theirs):
         here, there = ours.get(name, "unset"), theirs.get(name, "unset")
         if isinstance(here, dict) and isinstance(there, dict):

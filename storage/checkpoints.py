@@ -1,4 +1,4 @@
-"""Training state. A checkpoint is safetensors files, and exists only once `checkpoint.json` vouches for them."""
+"""Training state, as safetensors files. A checkpoint exists only once its `checkpoint.json` is written."""
 
 from __future__ import annotations
 

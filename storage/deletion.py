@@ -4,10 +4,8 @@
    folder goes only once it is empty. XYZFlow makes no links, so a link stays, with all that lies behind it.
 2. Everything is read before anything goes. A read that fails raises, and is never taken for damage or absence.
 3. Sound work goes only once its successor is whole: a checkpoint after later ones are written, and an artifact when
-   the configs have their own and name no path in it, which `pipeline.cleaning` finds out.
+   the configs have their own and name no path in it, which `xyzflow clean` finds out.
 """
-
-from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable
@@ -28,7 +26,7 @@ def delete_files(folder: Folder, names: Iterable[str]) -> None:
     """Delete these files in order, and then the folders within `folder` that this has emptied."""
     emptied: set[PurePosixPath] = set()
     for name in names:
-        if link := folder.link_on_the_way_to(name):
+        if link := folder.first_link(name):
             log.debug("%s stays, since %s is a link.", folder / name, link)
         else:
             folder.remove_file(name)
@@ -41,11 +39,11 @@ def deletable(folder: Folder) -> dict[str, int]:
     """The bytes of each file that `delete_artifact` would delete, but for the manifest."""
     manifest = Manifest.read(folder)
     files = artifact_files(folder, manifest) if manifest else {}
-    return {name: size for name, size in files.items() if not folder.link_on_the_way_to(name)}
+    return {name: size for name, size in files.items() if not folder.first_link(name)}
 
 
 def delete_artifact(folder: Folder, before_the_manifest: Callable[[], object]) -> None:
-    """Works on a full disk. The manifest goes last, so after a kill the rest is still known to be ours.
+    """Deletes an artifact, even on a full disk. The manifest goes last, so after a kill the rest is known as ours.
 
     `before_the_manifest` is called once the other files have freed their space.
     """

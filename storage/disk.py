@@ -1,7 +1,5 @@
 """Files on a mounted disk. A file appears whole, and has reached the disk, or does not appear."""
 
-from __future__ import annotations
-
 import errno
 import fcntl
 import os
@@ -144,7 +142,7 @@ def _read_range(path: str, start: int, length: int) -> bytes:
 
 
 class Disk:
-    """What a Folder needs of a file system, by absolute path. `Remote` is its twin."""
+    """The file operations that a `Folder` needs, by absolute path. `Remote` has the same ones for URLs."""
 
     def exists(self, path: str) -> bool:
         return self._stat(path) is not None
@@ -154,7 +152,7 @@ class Disk:
         return found.st_size if found and stat.S_ISREG(found.st_mode) else None
 
     def _stat(self, path: str) -> os.stat_result | None:
-        """Path.exists would take some failures for absence."""
+        """None only if the file is absent. `Path.exists` would take some other failures for absence."""
         with explained("read", path), suppress(FileNotFoundError, NotADirectoryError):
             return Path(path).stat()
         return None

@@ -1,7 +1,5 @@
 """The JSON files that describe stored work. Each carries the format's version and a checksum of itself."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import re

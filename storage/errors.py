@@ -1,5 +1,5 @@
 class StorageError(Exception):
-    """Stored work cannot be read or written. The message names the cause and the way out."""
+    """Stored work cannot be read or written. The message names the cause and what to do."""
 
 
 class MissingError(StorageError):

@@ -88,13 +88,13 @@ class Folder:
         """A file's bytes, or None where there is no such file. It takes one look, and no listing."""
         return self._system.size_of(self._at(name))
 
-    def link_on_the_way_to(self, name: str) -> Path | None:
+    def first_link(self, name: str) -> Path | None:
         """The first symbolic link between this folder and the file, which may itself be one."""
         if not self.is_local:
             return None
-        way = [self.path / part for part in (*reversed(Path(name).parents[:-1]), Path(name))]
+        parts = [self.path / part for part in (*reversed(Path(name).parents[:-1]), Path(name))]
         with explained("read", self._at(name)):
-            return next((path for path in way if path.is_symlink()), None)
+            return next((path for path in parts if path.is_symlink()), None)
 
     def read(self, name: str) -> bytes:
         """Raises MissingError where there is no such file."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -56,7 +55,7 @@ class ImageStore:
             if same_count and replace(found.layout, classes=layout.classes) == layout:
                 found.rename(layout.classes)
         directories = ["images", "latents"] if layout.latent_shape else ["images"]
-        return cls(Shards.create(folder, KIND, json.loads(json.dumps(asdict(layout))), count, directories))
+        return cls(Shards.create(folder, KIND, asdict(layout), count, directories))
 
     @classmethod
     def open(cls, folder: Folder) -> ImageStore:

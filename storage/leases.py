@@ -1,4 +1,4 @@
-"""Who is working on what, in a way that a killed process cannot block for long.
+"""Leases: locks between processes and machines, which a killed process cannot hold for long.
 
 A process announces itself in a file of its own, and then lists the others' files. If it sees a live rival it withdraws.
 Of two that announce at once at least one sees the other, so this needs no more of a store than consistent listings.
@@ -6,8 +6,6 @@ Of two that announce at once at least one sees the other, so this needs no more 
 A holder lives while it keeps a file locked: the announcement itself on a disk, and a token in the machine's temporary
 directory behind a URL. Another machine cannot see that token, and goes by the heartbeat in the announcement.
 """
-
-from __future__ import annotations
 
 import json
 import logging
@@ -84,7 +82,7 @@ class Lease:
             return
         self._released.set()
         try:
-            self._heart.join()
+            self._heartbeat.join()
             self._folder.remove_file(self._file)
         except StorageError as error:
             self._lock.close()  # the unlocked token tells this machine that the holder is gone
@@ -93,7 +91,7 @@ class Lease:
             self._lock.discard()
 
     def sweep(self) -> None:
-        """Remove the announcements of the dead, whatever they held."""
+        """Remove the announcements of dead processes, whichever lease they held."""
         for file in self._announcements():
             if self._holder(file) is None:
                 self._forget(file)
@@ -107,7 +105,7 @@ class Lease:
             )
 
     def _taken_over(self) -> bool:
-        """A newcomer removes a lapsed announcement. Among shared holders that displaces nobody."""
+        """Whether another process removed this announcement as expired. That displaces no shared holder."""
         return not (self._folder.is_local or self._shared or self._folder.exists(self._file))
 
     def _announcements(self) -> list[str]:
@@ -161,17 +159,17 @@ class Lease:
             self._lock = LockedFile(path.parent)
             try:
                 with suppress(OSError):  # only names the holder; a full disk must still be open to repair
-                    os.write(self._lock.descriptor, json.dumps(_note()).encode())
+                    os.write(self._lock.descriptor, json.dumps(_holder_info()).encode())
                 self._lock.rename(path)
                 if not self._folder.is_local:
-                    self._folder.write_json(self._file, _note())
+                    self._folder.write_json(self._file, _holder_info())
             except BaseException:
                 self._lock.close()
                 raise
         if not self._folder.is_local:
             self._released = threading.Event()
-            self._heart = threading.Thread(target=self._beat, name="lease heartbeat", daemon=True)
-            self._heart.start()
+            self._heartbeat = threading.Thread(target=self._beat, name="lease heartbeat", daemon=True)
+            self._heartbeat.start()
 
     def _beat(self) -> None:
         last = time.time()
@@ -180,7 +178,7 @@ class Lease:
                 if self._taken_over():
                     self._lost = True
                     return
-                self._folder.write_json(self._file, _note())
+                self._folder.write_json(self._file, _holder_info())
                 # A write that waited out an outage may have put back a file that a successor had removed.
                 if time.time() - last > EXPIRY and self._rival():
                     self._lost = True
@@ -190,7 +188,7 @@ class Lease:
                 log.warning("A heartbeat was missed. %s", error)
 
 
-def _note() -> dict[str, Any]:
+def _holder_info() -> dict[str, Any]:
     return {"pid": os.getpid(), "host": socket.gethostname(), "heartbeat": time.time()}
 
 

@@ -1,4 +1,4 @@
-"""What an artifact says of itself. It holds no absolute path, so a work directory can move."""
+"""An artifact's settings, progress and checksums. It holds no absolute path, so a work directory can move."""
 
 from __future__ import annotations
 

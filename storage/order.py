@@ -1,7 +1,5 @@
 """The order of training data, as a function of position: nothing to save, and nothing to replay on a resume."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Tells XYZFlow's folders and files from those that a user or another program keeps among them."""
 
-from __future__ import annotations
-
 import json
 import re
 from dataclasses import fields

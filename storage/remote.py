@@ -1,6 +1,4 @@
-"""Files behind an fsspec URL. Every call outlasts an outage of some minutes."""
-
-from __future__ import annotations
+"""Files behind an fsspec URL. Every call is retried through an outage of some minutes."""
 
 import errno
 import logging
@@ -62,14 +60,14 @@ def _is_denial(error: Exception) -> bool:
     return bad_token or isinstance(error, PermissionError) or "Credential" in type(error).__name__
 
 
-def _is_lasting(error: Exception) -> bool:
+def _is_permanent(error: Exception) -> bool:
     if isinstance(error, OSError):
         return error.errno in (errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EISDIR, errno.ENOTDIR)
     return isinstance(error, ValueError | TypeError | NotImplementedError) or "Validation" in type(error).__name__
 
 
 class Remote:
-    """What a Folder needs of a file system, by URL. `Disk` is its twin."""
+    """The file operations that a `Folder` needs, by URL. `Disk` has the same ones for local paths."""
 
     def __init__(self, protocol: str) -> None:
         self.protocol = protocol
@@ -101,7 +99,7 @@ class Remote:
                 failure = f"Cannot {action} {url}: {error_text(error)}."
                 if _is_denial(error):
                     raise StorageError(f"{failure} Check the credentials. {CREDENTIALS}") from None
-                if _is_lasting(error):
+                if _is_permanent(error):
                     raise StorageError(failure) from None
                 waited = time.monotonic() - started
                 if waited >= (_patience() if self.protocol in _answered else min(_patience(), _FIRST_CONTACT)):

@@ -1,7 +1,5 @@
 """Labelled arrays of one shape, kept in shards at offsets that follow from their position."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Temporary folders. The system's disk is often far smaller than the work directory's."""
 
-from __future__ import annotations
-
 import errno
 import os
 import tempfile
@@ -13,13 +11,13 @@ from .errors import StorageError
 
 
 def is_full_disk(error: BaseException) -> bool:
-    """By its text, since safetensors, torch and shutil each wrap the system's error in their own."""
+    """Tells a full disk by the error's text, since safetensors, torch and shutil each wrap the system's error."""
     return any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
 
 
 @contextmanager
 def using_tmpdir() -> Iterator[None]:
-    """Around writes to the system's temporary folder: says so if that is full."""
+    """Turns a full disk, in a block that writes to the system's temporary folder, into advice on TMPDIR."""
     try:
         tmpdir = tempfile.gettempdir()
     except FileNotFoundError as error:  # every folder that Python tries is full or read-only

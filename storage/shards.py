@@ -1,4 +1,4 @@
-"""The ledger that both stores share: which shards exist, what each covers, and its files' checksums.
+"""What the image and trajectory stores share: which shards exist, what each covers, and their checksums.
 
 Shard i covers the items from i × shard_size on. It counts once a record `records/SHARD-ITEMS-BYTES.json` exists and its
 files add up to BYTES. So writers never share a file, and a few listings tell what is done without opening anything.
@@ -6,6 +6,7 @@ files add up to BYTES. So writers never share a file, and a few listings tell wh
 
 from __future__ import annotations
 
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -54,6 +55,7 @@ class Shards:
         """Make the store, or grow it to `count`. `metadata` gives the files that other readers need, for a count."""
         if count < 0 or layout["shard_size"] < 1:
             raise StorageError(f"A store cannot hold {count} items in shards of {layout['shard_size']}.")
+        layout = json.loads(json.dumps(layout))  # as it reads back: tuples become lists
 
         def ready() -> bool:
             found = read_document(folder, STORE)
@@ -108,7 +110,7 @@ class Shards:
         return range(shard * self.size, min((shard + 1) * self.size, count))
 
     def records(self) -> dict[int, list[Record]]:
-        """By shard. There are two while a shard is being topped up."""
+        """The records of each shard. A shard has two while rows are being added to it."""
         found = defaultdict(list)
         for name in (self.folder / RECORDS).list():
             if match := re.fullmatch(r"(\d{6,})-(\d+)-(\d+)\.json", name):
@@ -163,7 +165,7 @@ class Shards:
         return None
 
     def check_if_small(self) -> None:
-        """A large store's rows are checked only as they are read, so that a resume starts at once."""
+        """Verifies a small store now. A large one's rows are checked as they are read, so a resume starts at once."""
         records = self.records()
         if len(records) <= SMALL_SHARDS and sum(own[0].bytes for own in records.values()) <= SMALL_BYTES:
             for shard, own in records.items():

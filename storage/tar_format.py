@@ -4,8 +4,6 @@ Every row takes the same number of bytes, so it is found without an index. Its c
 with their tar headers, and so its key too.
 """
 
-from __future__ import annotations
-
 import io
 import tarfile
 

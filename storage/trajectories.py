@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import asdict, dataclass
-from typing import Any
 
 import numpy as np
 
@@ -34,9 +32,6 @@ class Layout:
         if len(self.shape) != 3 or not self.steps or len(self.steps) != len(self.times):
             raise StorageError(f"A layout needs a shape (C, H, W) and a time for each step, unlike {self}.")
 
-    def _json(self) -> dict[str, Any]:
-        return json.loads(json.dumps(asdict(self)))
-
     def _format(self) -> Format:
         shape = (len(self.steps), *self.shape)
         if self.format == "zarr":
@@ -55,7 +50,7 @@ class TrajectoryStore:
     def create(cls, folder: Folder, layout: Layout, count: int) -> TrajectoryStore:
         """Make the store or open it, with room for at least `count` trajectories. Any number of workers may call it."""
         format = layout._format()
-        return cls(Shards.create(folder, KIND, layout._json(), count, format.directories, format.metadata))
+        return cls(Shards.create(folder, KIND, asdict(layout), count, format.directories, format.metadata))
 
     @classmethod
     def open(cls, folder: Folder) -> TrajectoryStore:

@@ -1,7 +1,5 @@
 """Check every stored byte of a work directory against its checksum, and remove what fails."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections import defaultdict
@@ -37,7 +35,7 @@ def verify(workdir: Workdir | Folder | str | os.PathLike[str], repair: bool = Fa
     """All the damage found. A repair removes just those pieces, so that running their stages again remakes them."""
     workdir = workdir if isinstance(workdir, Workdir) else Workdir(workdir)
     workdir.require()
-    for folder in workdir.strangers():
+    for folder in workdir.foreign_folders():
         log.warning("%s is left alone: nothing shows that XYZFlow wrote it. If it did, delete it.", folder / MANIFEST)
     found = []
     for artifact in workdir.artifacts():
@@ -49,7 +47,7 @@ def verify(workdir: Workdir | Folder | str | os.PathLike[str], repair: bool = Fa
 
 
 def _check(artifact: Artifact) -> list[Finding] | None:
-    """Takes no lease, so it holds up no stage and works on a read-only copy."""
+    """Finds damage without taking a lease, so it blocks no stage and works read-only. None if one is writing."""
     lease = Lease(artifact.folder, WORK)
     if lease.anyone_else():
         return None
@@ -77,17 +75,17 @@ def _repair(artifact: Artifact) -> list[Finding] | None:
 def _remove(artifact: Artifact, findings: list[Finding]) -> None:
     folder, checkpoints = artifact.folder, f"{CHECKPOINTS}/"
     names = [damage.path.removeprefix(f"{folder}/") for damage, _ in findings]
-    for link in filter(None, map(folder.link_on_the_way_to, names)):
+    for link in filter(None, map(folder.first_link, names)):
         if not link.exists():
             raise StorageError(f"{link} is a link that leads nowhere. Mount its disk or remove it, then verify again.")
-    doomed = [name for _, files in findings for name in files]
+    faulty = [name for _, files in findings for name in files]
     # First, since it frees space; a kill here leaves damage that the next check finds.
-    delete_files(folder, [name for name in doomed if not name.startswith(checkpoints)])
-    delete_files(folder / CHECKPOINTS, [it.removeprefix(checkpoints) for it in doomed if it.startswith(checkpoints)])
+    delete_files(folder, [name for name in faulty if not name.startswith(checkpoints)])
+    delete_files(folder / CHECKPOINTS, [it.removeprefix(checkpoints) for it in faulty if it.startswith(checkpoints)])
     # A checkpoint is not part of the result: a finished model stays finished without it.
     if any(not name.startswith(checkpoints) for name in names) and (manifest := artifact.manifest()):
         manifest.complete, manifest.error, manifest.digest = False, None, None
-        manifest.files = {name: entry for name, entry in manifest.files.items() if name not in doomed}
+        manifest.files = {name: entry for name, entry in manifest.files.items() if name not in faulty}
         manifest.write(folder)
 
 

@@ -5,8 +5,6 @@ are packed here, to the same bytes as Zarr's, because Zarr is slow on small chun
 as its fill value.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import google_crc32c
@@ -18,7 +16,7 @@ _CRC = 4  # bytes after every chunk, and after a shard's index
 _LABEL = np.dtype("<i4")
 
 
-def _sealed(array: np.ndarray) -> bytes:
+def _with_crc(array: np.ndarray) -> bytes:
     data = array.tobytes()
     return data + google_crc32c.value(data).to_bytes(_CRC, "little")
 
@@ -71,7 +69,7 @@ class ZarrFormat(Format):
         padded = np.full(self.shard_size, -1, _LABEL)
         padded[: len(labels)] = labels
         (labels_file, _, _), (states_file, _, _) = self.locate(shard, 0)
-        return {labels_file: _sealed(padded), states_file: b"".join([_sealed(index), *map(_sealed, arrays)])}
+        return {labels_file: _with_crc(padded), states_file: b"".join([_with_crc(index), *map(_with_crc, arrays)])}
 
     def locate(self, shard: int, row: int) -> tuple[tuple[str, int, int], ...]:
         return (

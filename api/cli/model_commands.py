@@ -24,7 +24,7 @@ def sample(
     out: Annotated[Path, Option(help="The picture to write. A .gif shows every step.")] = Path("grid.png"),
     trust: Annotated[bool, Option("--trust-remote-code", help="Run the code of a model's own network.")] = False,
 ) -> None:
-    """Draw images into one picture."""
+    """Sample images, and save them as one picture."""
     from PIL import Image
 
     if (kind := Image.registered_extensions().get(out.suffix.lower())) not in ("PNG", "JPEG", "WEBP", "GIF"):

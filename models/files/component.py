@@ -15,11 +15,11 @@ WEIGHTS = "diffusion_pytorch_model.safetensors"
 _WHOLE = re.compile(r"diffusion_pytorch_model(\.(?!.*-\d+-of-\d+)(?P<variant>.+))?\.(?P<format>safetensors|bin)")
 _INDEX = re.compile(r"diffusion_pytorch_model\.(?P<format>safetensors|bin)\.index(\.(?P<variant>.+))?\.json")
 _VARIANTS = (None, "ema", "fp32", "fp16", "bf16")
-"""In order of preference, before any other."""
+"""The variants of weights that are preferred to any other, best first."""
 
 
 class _Weights(NamedTuple):
-    """Ordered as diffusers prefers them within a variant: safetensors first, and then shards."""
+    """A weights file. These sort as diffusers prefers them: safetensors first, and then shards."""
 
     pickled: bool  # diffusers reads those with weights_only
     whole: bool
@@ -58,7 +58,7 @@ class Component:
         return fingerprint(self.config, weights_fingerprint(self.weights()))
 
     def load(self, kind: str | None = None) -> Any:
-        """In float32, frozen. `kind` names a class of diffusers, by default the config's."""
+        """The network, frozen and in float32. `kind` names its class in diffusers, by default the config's."""
         import diffusers
 
         folder, weights = self.weights().parent, self._weights()
@@ -98,5 +98,5 @@ class Component:
 
 
 def settings(config: dict[str, Any]) -> dict[str, Any]:
-    """Without diffusers' own notes, such as its version and the path that it loaded from."""
+    """A config without diffusers' own notes, such as its version and the path that it loaded from."""
     return {key: value for key, value in config.items() if not key.startswith("_")}

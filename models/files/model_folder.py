@@ -77,7 +77,7 @@ def to_record(network: Network, description: Description, latent: bool) -> dict[
 
 
 def optional_keys(description: Description) -> dict[str, Any]:
-    """Left out at their defaults, so that a model without them keeps its fingerprint.
+    """The keys of `model.json` that are left out at their defaults, so that older models keep their fingerprints.
 
     They need no new version: a reader that ignores them samples the same images.
     """
@@ -159,12 +159,12 @@ class StoredModel:
         return find_autoencoder(self.repository, self.layout.autoencoder) if self.record.get("autoencoder") else None
 
     def fingerprint(self, named: bool) -> str:
-        """`named` counts the classes' names too."""
+        """A hash of the description, weights and autoencoder. The class names count only if `named`."""
         autoencoder, record = self.autoencoder(), self.record if named else self.record | {"classes": None}
         return fingerprint(record, weights_fingerprint(self.weights()), autoencoder and autoencoder.fingerprint())
 
     def network(self, plugin: bool | str) -> Network:
-        """`plugin` is as in `Model.load`."""
+        """Builds the network and loads its weights. `plugin` is as in `Model.load`."""
         classes = len(self.description.classes)
         if self.size is None:
             source = plugin if isinstance(plugin, str) else self._own_code(plugin)
@@ -195,7 +195,7 @@ class StoredModel:
 
 @contextmanager
 def new_folder(out: Path) -> Iterator[Path]:
-    """Yields a folder to fill, which becomes `out` at the end. An empty `out` may exist."""
+    """Yields a temporary folder to fill, and renames it to `out`, which must be absent or empty."""
     try:
         if out.exists() and not (out.is_dir() and not any(out.iterdir())):
             raise ModelError(f"{out} already exists. Name a new folder, or remove that one first.")

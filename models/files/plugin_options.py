@@ -1,4 +1,4 @@
-"""What a plug-in's option stands for: a file or a model's folder counts by its content, wherever it lies."""
+"""Fingerprints of plug-ins. An option that names a file or a model's folder counts by content, not by path."""
 
 import os
 from collections.abc import Mapping
@@ -37,7 +37,7 @@ def named_files(value: Any) -> list[Path]:
 
 
 def content(value: Any) -> Any:
-    """`value` itself, unless it names files."""
+    """The digests of the files that `value` names, or `value` itself if it names none."""
     if file := named_file(value):
         return file_digest(file)
     files = named_files(value)
@@ -50,6 +50,6 @@ def _path(value: Any) -> Path | None:
 
 
 def plugin_fingerprint(source: str, setting: str, options: Mapping[str, Any]) -> str:
-    """Of the function's name, the code and the options, wherever their files lie."""
+    """A hash of the function's name, its code and its options, wherever their files lie."""
     name, code = source.rpartition(":")[2], sorted(map(file_digest, plugin_files(source, setting)))
     return f"{name} {fingerprint(code, {key: content(value) for key, value in options.items()})}"

@@ -14,7 +14,7 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def pretrained_weights(source: str, kind: str, example: str) -> Path:
-    """A local file, with the network's config beside it."""
+    """The local path of a network's weights, with its config beside it. Refuses a network of another `kind`."""
     repository = open_repository(source)
     if not str(repository.json("config.json").get("model_type")).startswith(kind.lower()):
         raise ModelError(f"{source} is no {kind} model. Name one, such as {example}.")
@@ -40,6 +40,6 @@ def load_pretrained(folder: Path) -> Any:
 
 
 def normalised(images: Tensor) -> Tensor:
-    """Grey or RGB (n, C, H, W), from 0 to 1, as networks trained on ImageNet take them."""
+    """Applies ImageNet's mean and standard deviation to grey or RGB images (n, C, H, W) from 0 to 1."""
     mean, spread = images.new_tensor([IMAGENET_MEAN, IMAGENET_STD])[..., None, None]
     return (images - mean) / spread

@@ -29,11 +29,11 @@ class Repository(ABC):
 
     @abstractmethod
     def names(self, prefix: str) -> list[str]:
-        """Of the files directly under `prefix`: "vae/", or "" for the top."""
+        """The names of the files directly under `prefix`, such as "vae/", or "" for the top."""
 
     @abstractmethod
     def path(self, file: str) -> Path:
-        """A local copy. Files keep their places relative to each other."""
+        """The local path of a file, downloaded if need be. Files keep their places relative to each other."""
 
     def json(self, file: str) -> dict[str, Any]:
         if not self.has(file):
@@ -45,15 +45,26 @@ class Repository(ABC):
             raise ModelError(f"{path} is damaged ({error}). Copy or download it again.") from error
 
 
-class LocalRepository(Repository):
+class FolderRepository(Repository):
+    """A folder on disk: a user's own, or the hub's cache of a model when the hub is out of reach."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        super().__init__(name)
+        self._folder = folder
+
     def has(self, file: str) -> bool:
         return os.path.isfile(self.path(file))  # noqa: PTH113  (Path.is_file raises in an unreadable folder)
 
     def names(self, prefix: str) -> list[str]:
-        return _names(self.path(prefix))
+        return [path.name for path in self.path(prefix).glob("*") if path.is_file()]
 
     def path(self, file: str) -> Path:
-        return Path(self.name, file)
+        return self._folder / file
+
+
+class LocalRepository(FolderRepository):
+    def __init__(self, name: str) -> None:
+        super().__init__(name, Path(name))
 
 
 class HubRepository(Repository):
@@ -80,23 +91,6 @@ class HubRepository(Repository):
             raise ModelError(f"Could not download {file} of {self} ({_brief(error)}). Try again.") from error
         self._commit = path.parents[file.count("/")].name
         return path
-
-
-class CachedRepository(Repository):
-    """What was downloaded before the hub went out of reach."""
-
-    def __init__(self, name: str, folder: Path) -> None:
-        super().__init__(f"{name} (offline, as cached)")
-        self._folder = folder
-
-    def has(self, file: str) -> bool:
-        return self.path(file).is_file()
-
-    def names(self, prefix: str) -> list[str]:
-        return _names(self.path(prefix))
-
-    def path(self, file: str) -> Path:
-        return self._folder / file
 
 
 def open_repository(source: Source) -> Repository:
@@ -137,15 +131,11 @@ def _from_hub(name: str) -> Repository:
     except Exception as error:  # offline, by choice or not
         for file in "model.json", "model_index.json", "config.json", "unet/config.json", "transformer/config.json":
             if isinstance(cached := try_to_load_from_cache(name, file), str):
-                return CachedRepository(name, Path(cached).parents[file.count("/")])
+                return FolderRepository(f"{name} (offline, as cached)", Path(cached).parents[file.count("/")])
         raise ModelError(
             f"{name} is not a folder, and the hub did not give it ({_brief(error)}). "
             "Check its spelling and your connection, or give a local copy's folder."
         ) from error
-
-
-def _names(folder: Path) -> list[str]:
-    return [path.name for path in folder.glob("*") if path.is_file()]
 
 
 def _advice_on_file(path: Path) -> str:

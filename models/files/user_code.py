@@ -29,7 +29,7 @@ def names_plugin(source: str) -> bool:
 
 
 def plugin_function(source: str, setting: str) -> Callable[..., Any]:
-    """`setting` is the config key that names it. What the function raises becomes a message with the user's line."""
+    """Imports the function that the config key `setting` names. Its errors are reported with the user's line."""
     home, _, name = source.rpartition(":")
     imports = partial(_current_imports, _imported[setting], home, str(plugin_folder(source, setting)))
     try:
@@ -56,7 +56,7 @@ def plugin_function(source: str, setting: str) -> Callable[..., Any]:
 
 
 def plugin_folder(source: str, setting: str) -> Path:
-    """Where the plug-in's neighbours lie."""
+    """The folder in which the plug-in's own imports are looked for."""
     home = source.rpartition(":")[0]
     if not home.endswith(".py"):
         return Path.cwd()
@@ -72,7 +72,7 @@ def plugin_files(source: str, setting: str) -> list[Path]:
 
 
 def _cause(error: Exception) -> str:
-    """With the line of the user's code at which it happened."""
+    """An error's message, with the line of the user's code that raised it."""
     machinery = (__file__, runpy.__file__, importlib.__file__)
     frames = traceback.extract_tb(error.__traceback__)
     frame = next((f for f in frames if f.filename not in machinery and not f.filename.startswith("<")), None)
@@ -80,7 +80,7 @@ def _cause(error: Exception) -> str:
 
 
 def own_modules(home: str, search: Sequence[str]) -> dict[str, Path]:
-    """By name, `home` (a module or a script) and the user's modules that it imports, directly or not.
+    """The files, by module name, of `home` (a module or a script) and all the user's modules that it imports.
 
     Import statements are read, not run, so those inside functions count, and `sys.modules` plays no part.
     `search` stands for `sys.path`.
@@ -118,7 +118,7 @@ _imported: dict[str, _Imported] = defaultdict(_Imported)  # by config key
 
 @contextmanager
 def _current_imports(last: _Imported, home: str, folder: str) -> Iterator[None]:
-    """Inside, the plug-in's imports look in `folder` too, and give what the files hold now.
+    """Lets the plug-in import from `folder`, and has its modules imported anew if their files have changed.
 
     Unchanged modules are not run twice: some register operators, which can be done only once.
     """
@@ -161,7 +161,7 @@ def _forget(modules: dict[str, Path]) -> None:
 
 
 def _specs(name: str, search: Sequence[str]) -> Iterator[tuple[str, ModuleSpec]]:
-    """Of a, a.b and a.b.c, as far as they are modules. `importlib.util.find_spec` would run the packages."""
+    """The specs of a, a.b and a.b.c, as far as they exist. `importlib.util.find_spec` would run the packages."""
     parts = name.split(".")
     if parts[0] in {"xyzflow", "__main__", *sys.stdlib_module_names}:
         return
@@ -183,7 +183,7 @@ def _installed(file: Path) -> bool:
 
 @lru_cache(maxsize=1024)
 def _imports(file: Path, package: str, _stamp: tuple[int, ...]) -> frozenset[str]:
-    """Every name that may be a module: `from a import b` gives a.b."""
+    """The names that a file imports and that may be modules: `from a import b` gives a.b."""
     try:
         tree = ast.parse(file.read_bytes())
     except (OSError, SyntaxError, ValueError):  # importing it will say so, with the line

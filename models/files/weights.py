@@ -19,7 +19,7 @@ from ..errors import ModelError
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
-    """Copies: tensors mapped from the file would change, in the middle of a run, when it is overwritten."""
+    """Reads tensors into memory. Mapped ones would change during a run if their file were overwritten."""
     return {name: tensor.clone() for name, tensor in _mapped(path).items()}
 
 
@@ -35,25 +35,22 @@ def shards(path: Path) -> list[Path]:
 
 
 def _mapped(path: Path) -> dict[str, Tensor]:
-    return {name: tensor for file in shards(path) or [path] for name, tensor in _mapped_file(file).items()}
-
-
-def _mapped_file(path: Path) -> dict[str, Tensor]:
-    if path.suffix != ".safetensors":
-        return read_state(path, nests=[])
-    try:
-        return load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise ModelError(f"{path} is damaged or missing ({error}). Copy or download it again.") from error
+    tensors: dict[str, Tensor] = {}
+    for file in shards(path) or [path]:
+        try:
+            tensors |= load_file(file) if file.suffix == ".safetensors" else read_state(file, nests=[])
+        except (OSError, SafetensorError) as error:
+            raise ModelError(f"{file} is damaged or missing ({error}). Copy or download it again.") from error
+    return tensors
 
 
 def fingerprint(*parts: Any) -> str:
-    """Of values that JSON can hold."""
+    """The SHA-256 of values that JSON can hold."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def tensors_fingerprint(tensors: Mapping[str, Tensor]) -> str:
-    """Equal values give equal fingerprints, in any file format and floating-point type."""
+    """A hash of tensors' names, shapes and values, whatever their file format and floating-point type."""
     digest = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name}{tuple(tensor.shape)}".encode())
@@ -63,7 +60,7 @@ def tensors_fingerprint(tensors: Mapping[str, Tensor]) -> str:
 
 
 def weights_fingerprint(path: Path) -> str:
-    """A process reads each file once, until the file changes."""
+    """The `tensors_fingerprint` of a weights file. A process reads each file once, until the file changes."""
     return _weights_fingerprint(path, tuple(map(stamp, [path, *shards(path)])))
 
 
@@ -87,13 +84,13 @@ def _file_digest(path: Path, _stamp: object) -> str:
 
 
 def stamp(path: Path) -> tuple[int, ...]:
-    """Changes whenever the file is written or replaced, even by a copy that keeps the old date."""
+    """A value that changes whenever the file is written or replaced, even by a copy that keeps the old date."""
     status = path.stat()
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def read_state(path: Path, nests: Sequence[str]) -> dict[str, Tensor]:
-    """The tensors under the first of `nests` that the file has, or else at its top."""
+    """Reads a PyTorch checkpoint's tensors: those under the first key in `nests` that it has, or else its own."""
     if not path.is_file():
         raise ModelError(f"{path} is not a file. Give the path of a PyTorch checkpoint.")
     try:

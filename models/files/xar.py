@@ -66,7 +66,7 @@ def import_xar(
 
 
 def read_xar(path: Path) -> Transformer:
-    """From a released checkpoint, or from the averaged weights in a training checkpoint."""
+    """Reads the network from a released checkpoint, or from the EMA weights in a training checkpoint."""
     state = read_state(path, nests=["ema", "model_ema", "model"])
     size, classes = _dimensions(path, state)
     with torch.device("meta"):

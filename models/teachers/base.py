@@ -20,7 +20,7 @@ from .ddim import DDIM
 
 
 class Teacher(ABC):
-    """Turns noise and labels into trajectories, and lends features to the discriminator.
+    """Turns noise and labels into trajectories, and may compute features for the discriminator.
 
     States lie on the flow x = (1 − t) · data + t · noise, with pixels from −1 to 1 or scaled latents as data.
     Tensors arrive on the device given to `to`.
@@ -60,7 +60,7 @@ class Teacher(ABC):
         return torch.nn.functional.one_hot(labels, len(self.classes)).float()
 
     def fingerprint(self) -> str:
-        """Changes with the weights, so that old trajectories are not reused. By default, of the tensors it holds."""
+        """A hash that changes with the weights, so that old trajectories are not reused. By default, of all tensors."""
         return tensors_fingerprint(dict(_tensors("", self, depth=3)))
 
 
@@ -85,7 +85,7 @@ class TeacherFacts:
     def uneven(self, steps: int) -> bool:
         """Whether diffusers' own DDIM would miss its timesteps at this many steps, which this teacher does not.
 
-        A key of what the teacher makes says so if it is true: work without the mark has diffusers' states.
+        If so, artifacts' keys record it, since those stored without that mark hold diffusers' states.
         """
         return self.ddim is not None and self.ddim.uneven(steps)
 

@@ -30,7 +30,7 @@ def open_plugin(source: str, options: Mapping[str, Any]) -> Teacher:
 
 
 def describe_plugin(source: str, options: Mapping[str, Any]) -> TeacherFacts:
-    """Only the teacher itself knows its shape and weights, so it is built: once, until one of its files changes."""
+    """Builds the teacher to learn its shape and weights. The result is cached until one of its files changes."""
     home, call = source.rpartition(":")[0], repr((source, sorted(options.items()), Path.cwd()))
 
     def stamps(search: list[str]) -> object:

@@ -16,7 +16,7 @@ _SPACINGS = ("leading", "trailing", "linspace")
 
 @dataclass(frozen=True)
 class DDIM:
-    """diffusers' `DDIMScheduler` does the arithmetic. Only `times` and `states` import it."""
+    """A DDIM sampler on top of diffusers' `DDIMScheduler`, which only `times` and `states` import."""
 
     config: dict[str, Any]
     use_clipped_model_output: bool = True
@@ -39,7 +39,7 @@ class DDIM:
             self._check_last_timestep(where)
 
     def departures(self) -> list[str]:
-        """The switches that make the states differ from those of diffusers' `DDIMPipeline`."""
+        """The names of the options that make the states differ from those of diffusers' `DDIMPipeline`."""
         matters = {
             "use_clipped_model_output": self._recomputes_noise,
             "set_alpha_to_one": self.set_alpha_to_one and not self.config.get("set_alpha_to_one", True),

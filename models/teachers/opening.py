@@ -17,7 +17,7 @@ from .pipelines import INDEX, StoredPipeline, find_network
 
 
 def describe_teacher(source: str, options: Mapping[str, Any]) -> TeacherFacts:
-    """Cheap to call again: weights are hashed once in a process, until their file changes."""
+    """A teacher's shape, classes and fingerprint. Weights are hashed once in a process, until they change."""
     if names_plugin(source):
         return describe_plugin(source, options)
     stored = _stored(source, options)
@@ -54,7 +54,7 @@ def _stored(source: str, options: Mapping[str, Any]) -> StoredModel | StoredPipe
             return StoredPipeline(network, source, options)
         raise ModelError(
             f"{repository} is no teacher: it has no MODEL's {DESCRIPTION}, no diffusers pipeline's {INDEX} and no "
-            f"unet/ or transformer/ with a config.json. {_way_out(repository)}"
+            f"unet/ or transformer/ with a config.json. {_advice(repository)}"
         )
     if model.description.teacher_times is not None:
         raise ModelError(
@@ -66,7 +66,7 @@ def _stored(source: str, options: Mapping[str, Any]) -> StoredModel | StoredPipe
     return model
 
 
-def _way_out(repository: Repository) -> str:
+def _advice(repository: Repository) -> str:
     local = isinstance(repository, LocalRepository)
     if checkpoints := list(Path(repository.name).glob("checkpoint-*/*/config.json")) if local else []:
         latest = max((file.parents[1] for file in checkpoints), key=lambda folder: (len(folder.name), folder.name))

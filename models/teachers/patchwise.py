@@ -1,4 +1,4 @@
-"""A teacher that draws patch by patch: xAR, or one trained here."""
+"""A teacher that generates patch by patch: xAR, or one trained here."""
 
 from collections.abc import Sequence
 from typing import Self

@@ -39,13 +39,13 @@ class StoredPipeline:
         self.shape = _shape(network, self.kind)
         self._check_options()
         self.network = replace(network, variant=options.get("variant"))
-        self.pipeline = pipeline = find_pipeline(network)
+        self.pipeline = pipeline = _find_pipeline(network)
         self.source = source if pipeline is network.repository else pipeline.name
         self.index = pipeline.json(INDEX) if pipeline.has(INDEX) else {}
         parts = self.index or [part for part in ("vae", "vqvae") if pipeline.has(f"{part}/{CONFIG}")]
         part = next((part for part in ("vae", "vqvae") if part in parts), None)
         self.autoencoder = find_autoencoder(pipeline, f"{part}/") if part else None
-        scheduler = pipeline.json(scheduler_file(pipeline))
+        scheduler = pipeline.json(_scheduler_file(pipeline))
         # DDIM clips to ±1 unless told otherwise, which would ruin latents. Other schedulers' configs do not tell it.
         config = {"clip_sample": part is None, **settings(scheduler)}
         self.ddim = DDIM(config, **{name: options[name] for name in _SWITCHES if name in options})
@@ -76,7 +76,7 @@ class StoredPipeline:
     def open(self) -> WholeImageTeacher:
         facts, weights = self.facts(), self.network.weights().name
         if not self.network.repository.has(INDEX) or weights != WEIGHTS:
-            scheduler = f"{self.pipeline}/{scheduler_file(self.pipeline)}"
+            scheduler = f"{self.pipeline}/{_scheduler_file(self.pipeline)}"
             log.info("The teacher's weights are %s/%s, and its scheduler is %s", self.network, weights, scheduler)
         autoencoder = Autoencoder.of(self.autoencoder) if self.autoencoder else None
         if self.kind == _UNET:
@@ -114,7 +114,7 @@ def find_network(repository: Repository) -> Component | None:
     return replace(network, config={key: value for key, value in network.config.items() if key not in _EMA_SETTINGS})
 
 
-def find_pipeline(network: Component) -> Repository:
+def _find_pipeline(network: Component) -> Repository:
     """The nearest folder with a scheduler, up to the run's: RUN/checkpoint-500/unet_ema has it in RUN."""
     repository = network.repository
     if repository.has(INDEX) or any(map(repository.has, _SCHEDULERS)):
@@ -134,7 +134,7 @@ def find_pipeline(network: Component) -> Repository:
     )
 
 
-def scheduler_file(pipeline: Repository) -> str:
+def _scheduler_file(pipeline: Repository) -> str:
     return next(filter(pipeline.has, _SCHEDULERS), _SCHEDULERS[-1])
 
 

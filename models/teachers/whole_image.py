@@ -16,7 +16,7 @@ from .ddim import DDIM
 
 
 class _Collected(Exception):
-    """Ends a pass whose remaining layers lend no features."""
+    """Ends a forward pass early, once every feature has been collected."""
 
 
 class WholeImageTeacher(Teacher):
@@ -42,12 +42,12 @@ class WholeImageTeacher(Teacher):
             allowed = "one number: it has no patches" if self.takes_guidance else "only 1: it has no 'no class' label"
             raise ModelError(f"This teacher's guidance is {allowed}.")
         states = {0: noise.float()}
-        walk = self.ddim.states(lambda x, timestep: self._guided(x, timestep, labels, weights[0]), states[0], steps)
-        states |= {step: state for step, state in enumerate(walk, 1) if step in keep}
+        solver = self.ddim.states(lambda x, timestep: self._guided(x, timestep, labels, weights[0]), states[0], steps)
+        states |= {step: state for step, state in enumerate(solver, 1) if step in keep}
         return torch.stack([states[step] for step in keep], dim=1)
 
     def features(self, latents: Tensor, labels: Tensor) -> list[Tensor]:
-        blocks = self._lending_blocks()
+        blocks = self._feature_blocks()
         outputs: list[Tensor] = []
 
         def collect(_block: nn.Module, _inputs: Any, output: Tensor | tuple[Tensor, ...]) -> None:
@@ -70,7 +70,7 @@ class WholeImageTeacher(Teacher):
         """What the scheduler takes as the model's output, in float32 and without any learned variance."""
 
     @abstractmethod
-    def _lending_blocks(self) -> list[nn.Module]: ...
+    def _feature_blocks(self) -> list[nn.Module]: ...
 
 
 class DiTTeacher(WholeImageTeacher):
@@ -94,7 +94,7 @@ class DiTTeacher(WholeImageTeacher):
         output = self.network(x.to(self.network.dtype), torch.full_like(labels, timestep), labels).sample
         return output[:, : x.shape[1]].float()
 
-    def _lending_blocks(self) -> list[nn.Module]:
+    def _feature_blocks(self) -> list[nn.Module]:
         return list(self.network.transformer_blocks)
 
 
@@ -108,6 +108,6 @@ class UNetTeacher(WholeImageTeacher):
         output = self.network(x.to(self.network.dtype, memory_format=torch.channels_last), timestep, classes).sample
         return output[:, : x.shape[1]].float().contiguous()
 
-    def _lending_blocks(self) -> list[nn.Module]:
-        """The way down: it sees every scale, for a third of a pass."""
+    def _feature_blocks(self) -> list[nn.Module]:
+        """The U-Net's encoder, which sees every scale and costs a third of a pass."""
         return [block for block in [*self.network.down_blocks, self.network.mid_block] if block is not None]

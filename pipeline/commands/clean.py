@@ -66,7 +66,7 @@ def review(jobs: Sequence[Job], sweeps: Sequence[Sweep] = ()) -> Review:
     for artifact in others:
         if named.spell(artifact.key) or named.reach(artifact.folder):
             kept[artifact] = "the config names a path there"
-        elif workdir.folder.link_on_the_way_to(f"{artifact.stage}/{artifact.key}"):
+        elif workdir.folder.first_link(f"{artifact.stage}/{artifact.key}"):
             kept[artifact] = "a link leads there, and another work directory may use it"
         elif why := waiting[artifact.stage]:
             kept[artifact] = why

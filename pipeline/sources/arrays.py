@@ -68,7 +68,7 @@ def fashion_mnist(split: str) -> Arrays:
 
 
 def idx_training_pair(files: list[Path]) -> Arrays:
-    """Out of a folder's images files, among which one may be there both gzipped and not."""
+    """The training set among a folder's IDX images files, each of which may be there both gzipped and not."""
     choices = {path.name.lower().removesuffix(".gz"): path for path in sorted(files, reverse=True)}
     training = [path for name, path in choices.items() if "train" in name or len(choices) == 1]
     if len(training) != 1:

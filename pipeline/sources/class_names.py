@@ -1,4 +1,4 @@
-"""`data.class_names`: the label space, and where a source's own classes lie in it."""
+"""Reads `data.class_names`, and matches a source's own classes to its labels."""
 
 import unicodedata
 from collections import defaultdict
@@ -31,7 +31,7 @@ def read_class_names(given: str | tuple[str, ...]) -> list[ClassName]:
 
 
 def labels_for_names(own: tuple[str, ...], classes: list[ClassName]) -> list[int]:
-    """By name. Where no name matches, in order if there are as many names as classes, or else by their numbers."""
+    """Each class's label: by name or, if no name matches, by position (for equal counts) or by its number."""
     matches = dict(zip(own, _matches(own, classes), strict=True))
     if not any(matches.values()):
         numbers = all(name.isdecimal() for name in own)
@@ -49,7 +49,7 @@ def labels_for_names(own: tuple[str, ...], classes: list[ClassName]) -> list[int
 
 
 def labels_by_name(own: tuple[str, ...], classes: list[ClassName]) -> list[int] | None:
-    """For a source that both numbers and names its classes. None unless every name is listed, once."""
+    """Each class's label by its name alone. None unless every name is listed exactly once."""
     matches = _matches(own, classes)
     if all(name.isdecimal() for name in own) or any(len(labels) != 1 for labels in matches):
         return None

@@ -16,7 +16,7 @@ def is_junk(name: str) -> bool:
 
 class Collection(ABC):
     labels: np.ndarray
-    """One for each item. All are 0 where there are no classes."""
+    """One label for each item. All are 0 where there are no classes."""
     names: tuple[str, ...] | None
     """What the collection calls each label. None where it has no classes."""
     numbered: bool = True
@@ -24,11 +24,11 @@ class Collection(ABC):
 
     @abstractmethod
     def digest(self) -> str:
-        """Of every item's content, in order."""
+        """A hash of every item's content, in order."""
 
     @abstractmethod
     def image(self, index: int) -> Image:
-        """Grey or RGB. Raises `Unreadable`. Several threads call it at once."""
+        """Decodes an item as grey or RGB, or raises `Unreadable`. Several threads call it at once."""
 
     @abstractmethod
     def item_name(self, index: int) -> str:

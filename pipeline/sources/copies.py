@@ -15,23 +15,23 @@ from ...storage.scratch import is_full_disk
 from ..errors import PipelineError
 from .index import Index
 
-KEPT = "XYZFLOW_DATA_CACHE"
+CACHE_VARIABLE = "XYZFLOW_DATA_CACHE"
 
 Unpack = Callable[[Path], Index]
-"""Writes a copy at this path."""
+"""A function that writes a shard's images to the given path, and returns their index."""
 
 
 class Copies:
-    """A machine's processes share them. The last one to finish deletes them, unless `KEPT` names a folder."""
+    """Copies shared by a machine's processes. The last to finish deletes them, unless `CACHE_VARIABLE` is set."""
 
     def __init__(self) -> None:
-        self._kept = os.environ.get(KEPT)
+        self._kept = os.environ.get(CACHE_VARIABLE)
         shared = Path(tempfile.gettempdir(), f"xyzflow-data-{os.getuid()}")
         self._folder = Path(self._kept).expanduser().absolute() if self._kept else shared / "copies"
         self._ready, self._starting = False, threading.Lock()
 
     def index(self, unpack: Unpack) -> Index:
-        """Most commands want only the fingerprint, so this takes no space unless the copies are kept."""
+        """Indexes a shard. Most commands need only its fingerprint, so a copy is written only if copies are kept."""
         if not self._kept:
             return unpack(Path(os.devnull))
         self._start()
@@ -81,8 +81,9 @@ class Copies:
         except OSError as error:
             if not is_full_disk(error) and self._ready and not str(error.filename).startswith(str(self._folder)):
                 raise
+            variable = CACHE_VARIABLE if self._kept else "TMPDIR"
             raise PipelineError(
-                f"Cannot copy the images to {self._folder}: {error.strerror}. Set {KEPT if self._kept else 'TMPDIR'} "
+                f"Cannot copy the images to {self._folder}: {error.strerror}. Set {variable} "
                 "to a folder with room for the whole data set, and run the same command again: finished work is kept."
             ) from None
 

@@ -29,7 +29,7 @@ def is_image_name(name: str) -> bool:
 
 
 def decode(file: BinaryIO) -> Image.Image:
-    """Upright, 8 bits deep, and grey or RGB. What is transparent becomes white."""
+    """Decodes an image as upright 8-bit grey or RGB. What is transparent becomes white."""
     try:
         image: Image.Image = Image.open(file, formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
@@ -53,14 +53,14 @@ def decode(file: BinaryIO) -> Image.Image:
 
 
 def fit(image: Image.Image, image_shape: tuple[int, ...], pad: bool) -> np.ndarray:
-    """uint8 (C, H, W)."""
+    """Crops or pads an image to a square of this shape, as uint8 (C, H, W)."""
     channels, side, _ = image_shape
     square = (_padded if pad else _centre_crop)(image, side).convert("L" if channels == 1 else "RGB")
     return np.asarray(square).reshape(side, side, channels).transpose(2, 0, 1)
 
 
 def _centre_crop(image: Image.Image, side: int) -> Image.Image:
-    """ADM's, on which ImageNet's reference statistics rest: box halvings, a bicubic resize, then the middle."""
+    """ADM's crop, which ImageNet's reference statistics use: box halvings, a bicubic resize, then the middle."""
     while min(image.size) >= 2 * side:
         image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
     scale = side / min(image.size)
@@ -81,7 +81,7 @@ def _padded(image: Image.Image, side: int) -> Image.Image:
 
 
 def _eight_bits(values: np.ndarray) -> Image.Image:
-    """Pillow's own conversion would clip 16-bit grey to white."""
+    """Keeps the high byte of 16-bit grey, which Pillow's own conversion would clip to white."""
     if values.dtype.kind == "f" or values.min() < 0 or values.max() > 0xFFFF:
         raise ValueError("its pixels are not 8-bit or 16-bit whole numbers")
     return Image.fromarray((values >> 8).astype(np.uint8))

@@ -91,7 +91,7 @@ def _in_folder(folder: Path, labelled: bool, label_column: str | None) -> Collec
 
 
 def _shards_among(files: Sequence[Path | str]) -> list[str]:
-    """Tars before parquet files, which img2dataset writes beside them, and a plain tar before its compressed twin."""
+    """Picks the shards: tars rather than the parquet files that img2dataset adds, and plain rather than gzipped."""
     names = [name for name in map(str, files) if not is_table_name(name) and not is_junk(name.rpartition("/")[2])]
     stems = {name: name[: -len(suffix)] for name in names if (suffix := shard_suffix(name))}
     tars = {name: stem for name, stem in stems.items() if shard_suffix(name) != ".parquet"}
@@ -112,7 +112,7 @@ def _matching_paths(pattern: str) -> list[str]:
 
 
 def _matches(pattern: str, matching: Callable[[str], list[str]]) -> list[str]:
-    """Every name that the braces spell must match something: a missing shard is not fewer images."""
+    """Expands braces and wildcards. Each name that the braces spell must exist, so no shard is silently missed."""
     ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern)
     too_many = math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges) > MAX_SHARDS
     try:
@@ -143,7 +143,7 @@ def _check_one_split(shards: list[str]) -> None:
 
 
 def _files(folder: Path) -> list[Path]:
-    """Those that are not images, of which there may be millions."""
+    """A folder's files other than its images, of which there may be millions."""
     with os.scandir(folder) as entries:
         others = (entry for entry in entries if not is_junk(entry.name) and not is_image_name(entry.name))
         return sorted(Path(entry) for entry in others if not entry.is_dir())

@@ -16,12 +16,12 @@ from .collection import SPLITS, Collection
 from .decoding import Unreadable, decode
 from .labels import NO_LABEL, Classes, Labels, are_buckets, are_classes, as_text, classes_of, wordnet_ids
 from .listing import Listing
-from .memo import Findings, remembered, scanned
+from .memo import Memo, memoized, scanned
 from .tables import listed_labels
 
 log = logging.getLogger(__name__)
 
-_FILES_A_MEMO = 1024
+_FILES_PER_MEMO = 1024
 
 
 class ImageFolder(Collection):
@@ -32,7 +32,7 @@ class ImageFolder(Collection):
         self.names, self.labels, self.numbered = classes or (None, np.zeros(len(listing), np.int32), True)
 
     def digest(self) -> str:
-        parts = scanned(self._digest, -(-len(self._listing) // _FILES_A_MEMO))
+        parts = scanned(self._digest, -(-len(self._listing) // _FILES_PER_MEMO))
         return hashlib.sha256(b"".join(parts)).hexdigest()
 
     def image(self, index: int) -> Image:
@@ -43,20 +43,20 @@ class ImageFolder(Collection):
         return self._listing[index]
 
     def _digest(self, part: int) -> bytes:
-        names = [self._listing[index] for index in range(len(self._listing))[part * _FILES_A_MEMO :][:_FILES_A_MEMO]]
+        names = [
+            self._listing[index] for index in range(len(self._listing))[part * _FILES_PER_MEMO :][:_FILES_PER_MEMO]
+        ]
 
-        def read() -> Findings:
+        def read() -> Memo:
             return {"digest": np.frombuffer(hashlib.sha256(b"".join(self._file_digests(names))).digest(), np.uint8)}
 
-        return remembered("images", self._listing.stamp(names), read)["digest"].tobytes()
+        return memoized("images", self._listing.stamp(names), read)["digest"].tobytes()
 
     def _file_digests(self, names: list[str]) -> Iterator[bytes]:
         for name in names:
-            digest = hashlib.sha256()
             try:
                 with self._listing.open(name) as file:
-                    while block := file.read(2**18):
-                        digest.update(block)
+                    digest = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
             except Unreadable:
                 digest = hashlib.sha256()  # as an empty file
             yield digest.digest()
@@ -110,7 +110,7 @@ def _agree(listed: Labels, folders: Classes) -> bool:
 
 
 def _cross_folders(ids: Labels, folders: Classes) -> bool:
-    """Folders that each hold whole WordNet classes are classes too, only broader."""
+    """Whether a WordNet class is spread over several folders. If none is, the folders are broader classes."""
     pairs = np.unique(ids.codes.astype(np.int64) << 32 | folders.labels)
     return int(np.count_nonzero(pairs >= 0)) > len(ids.values)
 

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 
 from .labels import Labels, encoded
-from .memo import Findings
+from .memo import Memo
 
 
 class Item(NamedTuple):
@@ -27,28 +27,28 @@ class Index(NamedTuple):
     digest: bytes  # of the images' bytes
     labels: Labels
     origin: Literal["data", "folders", "file names"] = "data"
-    """Of the labels."""
+    """Where the labels came from."""
     declared: tuple[str, ...] = ()
     """The names that the file has for the labels' numbers."""
 
-    def findings(self) -> Findings:
+    def to_memo(self) -> Memo:
         rest = json.dumps([self.digest.hex(), self.labels.values, self.origin, self.declared]).encode()
         texts = {"names": np.frombuffer(self.names, np.uint8), "rest": np.frombuffer(rest, np.uint8)}
         return {"places": self.places, "codes": self.labels.codes, **texts}
 
     @classmethod
-    def of(cls, found: Findings) -> Self:
+    def from_memo(cls, found: Memo) -> Self:
         digest, values, origin, declared = json.loads(found["rest"].tobytes())
         labels = Labels(tuple(values), found["codes"])
         return cls(found["places"], found["names"].tobytes(), bytes.fromhex(digest), labels, origin, tuple(declared))
 
     def key(self) -> str:
-        """Equal for two files whose images can be read in each other's place."""
+        """A hash that is equal for two files whose images can be read in each other's place."""
         return hashlib.sha256(self.digest + self.places.tobytes()).hexdigest()
 
 
 def indexed(items: Iterable[Item], copy: Path | None) -> Index:
-    """Writes the images to `copy` end to end. Without one, they are to be read in place."""
+    """Indexes the images, and writes them end to end to `copy`. Without one, they are later read in place."""
     places, names, labels, digest, end = array("q"), bytearray(), [], hashlib.sha256(), 0
     with (copy or Path(os.devnull)).open("wb") as out:
         for item in items:

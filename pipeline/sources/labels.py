@@ -31,7 +31,7 @@ class Labels(NamedTuple):
 
 
 class Classes(NamedTuple):
-    """The attributes of a `Collection` that have these names."""
+    """A collection's class names and labels. `Collection` explains each field."""
 
     names: tuple[str, ...] | None
     labels: np.ndarray
@@ -67,7 +67,7 @@ def joined(parts: Sequence[Labels]) -> Labels:
 
 
 def classes_of(labels: Labels, item_name: Callable[[int], str], remedy: str) -> Classes:
-    """Numbers are kept, and names are numbered in sorted order. `remedy` is for an item that has no label."""
+    """Turns labels into classes: numbers stay, and names are sorted. `remedy` is the advice if a label is missing."""
     values, codes = labels
     if not values:
         return Classes(None, np.zeros(len(codes), np.int32), True)
@@ -96,13 +96,13 @@ def classes_of(labels: Labels, item_name: Callable[[int], str], remedy: str) -> 
 
 
 def wordnet_ids(paths: Iterable[str]) -> Labels:
-    """As ImageNet's files are named: n01440764_18.JPEG, ILSVRC2012_val_00000293_n01440764.JPEG."""
+    """The WordNet id in each file's name: n01440764_18.JPEG, ILSVRC2012_val_00000293_n01440764.JPEG."""
     matches = (_ID_IN_FILE_NAME.fullmatch(path.rpartition("/")[2]) for path in paths)
     return encoded(match[1] if match else "" for match in matches)
 
 
 def are_classes(ids: Labels) -> bool:
-    """A few of ImageNet's files among other images do not make a labelled set."""
+    """Whether most files have a WordNet id. A few of ImageNet's among other images do not make a labelled set."""
     return len(ids.values) > 1 and int(np.count_nonzero(ids.codes == NO_LABEL)) < len(ids.codes) / 2
 
 
@@ -112,5 +112,5 @@ def in_folder_order(folders: Sequence[str]) -> list[str]:
 
 
 def are_buckets(folders: Iterable[str]) -> bool:
-    """00000/, 00001/ and so on, which only keep folders small."""
+    """Whether the folders are 00000/, 00001/ and so on, which are no classes and only keep folders small."""
     return all(re.fullmatch(r"\d{5,}", folder) for folder in folders)

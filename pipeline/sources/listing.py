@@ -1,4 +1,4 @@
-"""The image files under a folder."""
+"""The image files under a folder, or in a zip."""
 
 import hashlib
 import io
@@ -58,7 +58,7 @@ class Listing:
         return map(self.__getitem__, range(len(self)))
 
     def open(self, name: str) -> BinaryIO:
-        """Any other failure may be a disk that has gone away, and must stop the stage rather than thin the data."""
+        """Opens a file. Only forbidden images and dead links are `Unreadable`: a failing disk must stop the stage."""
         path = f"{self._absolute}/{name}"  # pathlib would cost more than the stat
         try:
             return open(path, "rb")  # noqa: PTH123
@@ -78,7 +78,7 @@ class Listing:
         return sorted(f"../{path.name}" for path in (self.root / "..").glob("*") if is_table_name(path.name))
 
     def _entries(self, folder: str) -> tuple[list[str], list[str]]:
-        """Images and tables, then folders."""
+        """The names of a folder's images and tables, and those of its subfolders."""
         files, folders = [], []
         with os.scandir(self.root / folder) as entries:
             for entry in entries:
@@ -101,7 +101,7 @@ class Listing:
                 self._add_folders(self._add_files(folder), (*above, real))
 
     def _add_files(self, folder: str) -> list[str]:
-        """Returns the folders inside."""
+        """Adds a folder's images and tables to the listing, and returns its subfolders."""
         prefix, (files, folders) = folder and f"{folder}/", self._entries(folder)
         files.sort()
         for name in files:
@@ -114,6 +114,8 @@ class Listing:
 
 
 class ZipListing(Listing):
+    """A zip, read in place as the folder that it would unpack to."""
+
     def __init__(self, archive: Path, inner: Path) -> None:
         self._archive = archive.absolute()
         try:
@@ -169,7 +171,7 @@ class ZipListing(Listing):
 
 
 def _name(member: zipfile.ZipInfo) -> str:
-    """macOS writes UTF-8 without saying so, and some Windows programs write backslashes."""
+    """A member's real name. macOS writes UTF-8 without saying so, and some Windows programs write backslashes."""
     name = member.filename.replace("\\", "/")
     if not member.flag_bits & _UTF_8:
         with suppress(UnicodeError):

@@ -1,4 +1,4 @@
-"""Remembers what reading some files gave, for as long as the file system says that they are untouched."""
+"""Caches on disk what reading some files gave, for as long as those files are unchanged."""
 
 import hashlib
 import logging
@@ -20,13 +20,13 @@ from ..reporting.progress import progress
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Findings = dict[str, np.ndarray]
+Memo = dict[str, np.ndarray]
 
 VERSION = 1
 SETTLING_SECONDS = 3.0
 """Timestamps are coarse, so a file written just now could change again without showing it."""
 _THREADS = 4
-_WORTH_A_BAR = 64
+_MIN_PARTS_FOR_BAR = 64
 
 
 class Stamp(NamedTuple):
@@ -35,7 +35,7 @@ class Stamp(NamedTuple):
 
 
 def file_stamp(paths: Iterable[str]) -> Stamp:
-    """The change time is part of the key: unlike the modification time, `cp -p` and `touch` cannot set it back."""
+    """Identifies the files' current versions. It uses ctime too, which `cp -p` and `touch` cannot set back."""
     key, newest = bytearray(), 0
     for path in paths:
         key += os.fsencode(path) + b"\0"
@@ -46,7 +46,7 @@ def file_stamp(paths: Iterable[str]) -> Stamp:
     return Stamp(bytes(key), newest / 1e9)
 
 
-def remembered(kind: str, stamp: Stamp | None, read: Callable[[], Findings]) -> Findings:
+def memoized(kind: str, stamp: Stamp | None, read: Callable[[], Memo]) -> Memo:
     if stamp is None:
         return read()
     key = hashlib.sha256(f"{VERSION} {kind}".encode() + stamp.key)
@@ -56,24 +56,24 @@ def remembered(kind: str, stamp: Stamp | None, read: Callable[[], Findings]) -> 
         return dict(np.load(file, allow_pickle=False))
 
     settled = time.time() - stamp.changed > SETTLING_SECONDS
-    findings = read()
+    arrays = read()
     if settled:
         draft = memo.with_name(f"{uuid.uuid4().hex}.npz")
         try:
             memo.parent.mkdir(parents=True, exist_ok=True)
-            np.savez(draft, **findings)  # type: ignore[arg-type]
+            np.savez(draft, **arrays)  # type: ignore[arg-type]
             draft.replace(memo)
         except OSError as error:  # a read-only home costs time, and nothing else
             log.debug("Cannot write %s: %s", memo, error)
-    return findings
+    return arrays
 
 
 def scanned(scan: Callable[[int], T], count: int) -> Sequence[T]:
-    """`scan` of each part. Every process takes them in an order of its own, so ranks find each other's memos."""
+    """Runs `scan` on each part, in threads. The order is random, so that ranks find each other's memos."""
     order = random.Random().sample(range(count), count)
     pool, found = ThreadPoolExecutor(_THREADS), {}
     try:
-        with progress("scan", count, shown=count >= _WORTH_A_BAR) as bar:
+        with progress("scan", count, shown=count >= _MIN_PARTS_FOR_BAR) as bar:
             for part, result in zip(order, pool.map(scan, order), strict=True):
                 found[part] = result
                 bar.advance()

@@ -14,7 +14,7 @@ from ..errors import PipelineError
 from .index import Index, Item, indexed
 from .labels import as_text
 from .rows import declared_classes, parquet_rows
-from .tables import GLANCE, label_column, plain
+from .tables import PREVIEW_ROWS, label_column, plain
 from .urls import download
 
 
@@ -32,7 +32,7 @@ def index_parquet(place: str, copy: Path | None, name: str, labelled: bool, chos
             images = _image_column(schema, name)
             if labelled:
                 others = [field.name for field in schema if not _holds_files(field.type)]
-                first = list(islice(parquet_rows(path, others), GLANCE)) if others else []
+                first = list(islice(parquet_rows(path, others), PREVIEW_ROWS)) if others else []
                 column = label_column({it: [row[it] for row in first] for it in others}, chosen, name, list(classes))
                 declared.extend(classes.get(column or "", ()))
             for number, row in enumerate(parquet_rows(path, [images, column] if column else [images])):

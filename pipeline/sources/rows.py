@@ -21,7 +21,7 @@ logging.getLogger("datasets.packaged_modules").setLevel(logging.CRITICAL)  # the
 
 
 def csv_rows(path: Path) -> Iterator[Row]:
-    """Every value stays text, so that a class may be called NA. One beyond the header's columns has the key ","."""
+    """Reads every value as text, so that a class may be called NA. A value beyond the header has the key ","."""
     with path.open(encoding="utf-8-sig", errors="replace") as lines:
         first = next((line for line in lines if line.strip(",; \t\n")), "")
     separator = max(",;\t", key=first.count)  # pandas' own guess fails on an empty first row
@@ -47,7 +47,7 @@ def jsonl_rows(path: Path) -> Iterator[Row]:
 
 
 def parquet_rows(path: Path, columns: list[str] | None = None) -> Iterator[Row]:
-    """Nothing is decoded."""
+    """Reads rows as they are stored: images stay bytes, and classes numbers."""
     with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True) as file:
         sizes = [file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups)]
         # datasets holds a whole row group in memory, and pandas writes a file as a single one.
@@ -63,7 +63,7 @@ def parquet_rows(path: Path, columns: list[str] | None = None) -> Iterator[Row]:
 
 
 def named_parquet_rows(path: Path) -> Iterator[Row]:
-    """With the names of classes in place of their numbers."""
+    """Reads rows with the names of classes in place of their numbers."""
     classes = {column: dict(enumerate(names)) for column, names in declared_classes(path).items()}
     return (row | {column: names.get(row[column]) for column, names in classes.items()} for row in parquet_rows(path))
 

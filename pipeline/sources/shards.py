@@ -21,7 +21,7 @@ from .copies import Copies
 from .decoding import decode
 from .index import Index
 from .labels import Classes, are_classes, classes_of, encoded, in_folder_order, joined
-from .memo import Stamp, file_stamp, remembered, scanned
+from .memo import Stamp, file_stamp, memoized, scanned
 from .tars import damaged, index_tar
 from .urls import streamed, url_stamp
 
@@ -30,7 +30,7 @@ _CODECS = {"gz": "gzip", "bz": "bz2", "xz": "xz", "zst": "zstd"}
 
 
 def shard_suffix(place: str) -> str:
-    """In lower case. Empty for a path or URL that names no shard."""
+    """The suffix of a tar or parquet file, in lower case. Empty for a path or URL that names neither."""
     match = _SUFFIX.search(place.partition("?")[0] if is_url(place) else place) or _SUFFIX.search(place)
     return match[0].lower() if match else ""
 
@@ -54,7 +54,7 @@ class Shard:
 
     def index(self, stamp: Stamp | None, copies: Copies) -> Index:
         read = partial(self.unpack, None) if self.in_place else partial(copies.index, self.unpack)
-        return Index.of(remembered(f"index {self._options}", stamp, lambda: read().findings()))
+        return Index.from_memo(memoized(f"index {self._options}", stamp, lambda: read().to_memo()))
 
     def unpack(self, copy: Path | None) -> Index:
         if self.parquet:

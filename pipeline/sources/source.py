@@ -25,11 +25,11 @@ log = logging.getLogger(__name__)
 
 MAX_THREADS = 16  # Pillow releases the GIL while it decodes and resizes
 _BATCH_PIXELS = 32 * 256**2
-_ENOUGH_TO_JUDGE = 20
+_MIN_SKIPPED_TO_FAIL = 20
 
 
 class Source:
-    """The order is fixed, and every stretch from its start holds each class in proportion."""
+    """Labelled images in a fixed order, in which every prefix holds each class in proportion."""
 
     def __init__(self, data: Data) -> None:
         if data.source is None:
@@ -44,7 +44,7 @@ class Source:
             self.classes, labels = _classes_and_labels(self._collection, data)
         else:
             self.classes, labels = numbered(1), np.zeros_like(self._collection.labels)
-        self._order = _mixed(labels)[: data.limit]
+        self._order = _stratified_order(labels)[: data.limit]
         self.labels = labels[self._order].astype(np.int64)
         self.reported: set[str] = set()  # unreadable images that the user has been told of
 
@@ -53,7 +53,7 @@ class Source:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the images, their labels and their order. Moving, copying or touching the files leaves it as it is."""
+        """A hash of the images, their labels and their order. Moving or touching the files does not change it."""
         try:
             digest = hashlib.sha256(self._collection.digest().encode())
         except OSError as error:
@@ -79,7 +79,7 @@ class Source:
 
 
 def open_source(data: Data) -> Source:
-    """A process lists each source once."""
+    """The `Source` for these settings, cached so that a process lists its files once."""
     return _opened(data, Path.cwd())
 
 
@@ -106,7 +106,7 @@ def _classes_and_labels(collection: Collection, data: Data) -> tuple[tuple[str, 
     return names, collection.labels
 
 
-def _mixed(labels: np.ndarray) -> np.ndarray:
+def _stratified_order(labels: np.ndarray) -> np.ndarray:
     """A shuffle in which the k-th of a class's n items lies (k + ½) / n of the way along."""
     shuffled = np.random.RandomState(0).permutation(len(labels))  # NumPy promises never to change this stream
     counts = np.bincount(labels)
@@ -130,13 +130,13 @@ def read_images(source: Source, image_shape: tuple[int, ...]) -> Iterator[tuple[
 
 
 def read_batches(source: Source, image_shape: tuple[int, ...], spans: Iterable[range]) -> Iterator[Batch]:
-    """Each span in turn, in batches that never cross its end."""
+    """Decodes each span on several threads, a bounded way ahead, in batches that never cross the span's end."""
     size = max(1, min(256, _BATCH_PIXELS // image_shape[-1] ** 2))
     pieces = (span[start : start + size] for span in spans for start in range(0, len(span), size))
     seen = skipped = 0
     for batch in _decoded(source, image_shape, pieces):
         seen, skipped = seen + len(batch.span), skipped + len(batch.skipped)
-        if skipped == len(source) or (skipped >= _ENOUGH_TO_JUDGE and skipped > seen / 2 and batch.skipped):
+        if skipped == len(source) or (skipped >= _MIN_SKIPPED_TO_FAIL and skipped > seen / 2 and batch.skipped):
             raise PipelineError(
                 f"{skipped:,} of {seen:,} images tried in {source.name} cannot be read, such as {batch.skipped[0]}. "
                 "Was the download or the copy finished?"

@@ -1,4 +1,4 @@
-"""Files that list images with their labels: Hugging Face's metadata files, and StyleGAN's and EDM's dataset.json."""
+"""Labels in tables: Hugging Face's metadata files, and StyleGAN's and EDM's dataset.json."""
 
 import json
 import logging
@@ -18,10 +18,10 @@ from .labels import OR_UNLABELLED, Labels, as_text, encoded
 
 log = logging.getLogger(__name__)
 
-GLANCE = 1000  # rows
+PREVIEW_ROWS = 1000  # enough to tell which column holds classes
 
 _LABELS = ("label", "labels", "cls", "class", "fine_label", "class_name", "category")
-_OTHER_THINGS = re.compile(
+_NOT_LABELS = re.compile(
     r"(.*_)?(text|caption|prompt|description|title|tag|url|path|file|filename|key|seed|width|height|size|resolution"
     r"|channel|format|mode|split|set|subset|fold|source|licen[cs]e|author|date|time|timestamp|score|status|note)s?(_.*)?"
     r"|id|index|idx|"
@@ -37,7 +37,7 @@ def is_table_name(name: str) -> bool:
 def listed_labels(
     images: Iterable[str], tables: Iterable[str], opened: Callable[[str], BinaryIO], root: str, column: str | None
 ) -> Labels | None:
-    """All paths start at `root`. None where no table gives a label, as when they hold only captions."""
+    """The label that the tables give each image, with paths from `root`. None if they give none, only captions."""
     top, labels = posixpath.basename(root), dict[str, str]()
     for table in tables:
         shown = posixpath.normpath(f"{root}/{table}")
@@ -79,7 +79,7 @@ def _labelled_files(file: BinaryIO, table: str, chosen: str | None) -> Iterator[
     kind = table.lower().rpartition(".")[2]
     try:
         rows = _stylegan(file) if kind == "json" else _metadata(file, kind)
-        if not (first := list(islice(rows, GLANCE))):
+        if not (first := list(islice(rows, PREVIEW_ROWS))):
             if kind == "json":
                 return
             raise ValueError("it has no rows")
@@ -116,7 +116,7 @@ def _metadata(file: BinaryIO, kind: str) -> Iterator[dict[str, Any]]:
 
 
 def _stylegan(file: BinaryIO) -> Iterator[dict[str, Any]]:
-    """{"labels": [[path, label], ...]}, or null for the list. Other programs use the file's name for other things."""
+    """The rows of {"labels": [[path, label], ...]}. A dataset.json that holds anything else has none."""
     content = file.read()
     record = json.loads(content) if b'"labels"' in content.replace(b"\0", b"") else None
     pairs = record.get("labels") if isinstance(record, dict) else None
@@ -131,7 +131,7 @@ def plain(column: str) -> str:
 def label_column(
     sample: Mapping[str, Sequence[object]], chosen: str | None, table: str, declared: Sequence[str] = ()
 ) -> str | None:
-    """`sample` has the first values of each column but the image's. The table calls `declared` columns classes."""
+    """The column that holds the classes, judged by each column's first values and by those `declared` as classes."""
     columns = {plain(column): column for column in sample}
     if chosen is not None:
         if plain(chosen) not in columns:
@@ -143,7 +143,7 @@ def label_column(
     if known and (not declared or known[0] in declared or plain(known[0]) == "label"):
         return known[0]
     likely = list(declared) or [
-        column for column, values in sample.items() if not _OTHER_THINGS.fullmatch(plain(column)) and _repeat(values)
+        column for column, values in sample.items() if not _NOT_LABELS.fullmatch(plain(column)) and _repeats(values)
     ]
     if not likely:
         return None
@@ -156,7 +156,7 @@ def label_column(
     )
 
 
-def _repeat(values: Sequence[object]) -> bool:
-    """As classes do, and captions, measurements and serial numbers do not."""
+def _repeats(values: Sequence[object]) -> bool:
+    """Whether the values repeat as classes do, unlike captions, measurements and serial numbers."""
     texts = [text for value in values if isinstance(value, str | int) and (text := as_text(value))]
     return 0 < len(set(texts)) <= 0.9 * len(texts) and not any(re.fullmatch(r"-?\d*\.\d+", text) for text in texts)

@@ -24,7 +24,7 @@ _LABEL_KEYS = ("label", "cls", "class")
 
 
 def index_tar(file: BinaryIO, copy: Path | None, name: str, labelled: bool, column: str | None, alone: bool) -> Index:
-    """`alone` says that the tar is a whole data set, and so may be an archive of class folders."""
+    """Indexes a tar's images. `alone` says that it is a whole data set, and so may hold class folders."""
     tables, bare = dict[str, bytes](), True
 
     def items() -> Iterator[Item]:
@@ -62,15 +62,15 @@ def damaged(name: str, problem: str) -> PipelineError:
     )
 
 
-class _Watched:
-    """The stream under `webdataset`, which passes over links and takes a cut or a spoilt header for the end."""
+class _CheckedStream:
+    """Wraps the stream that `webdataset` reads, which would skip links and take a damaged header for the end."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._position, self._last = file, 0, b""
         self.start = self._end = 0  # of the latest file's content
 
     def read(self, size: int) -> bytes:
-        """Never past a header, so that the latest block is the one that the reader is at."""
+        """Reads no further than the next header, so that the latest block is the one that the reader is at."""
         left = self._end - self._position
         self._last = self._file.read(min(size, left) if left > 0 else tarfile.BLOCKSIZE)
         self._position += len(self._last)
@@ -99,11 +99,11 @@ class _Watched:
 
 
 def _samples(file: BinaryIO, name: str) -> Iterator[tuple[str, dict[str, Item]]]:
-    """Each key, with its members by extension."""
+    """Yields each sample's key, and its members by extension."""
     from webdataset.tariterators import group_by_keys, tar_file_iterator  # imports torch
 
     def members() -> Iterator[dict[str, Any]]:
-        stream = _Watched(file)
+        stream = _CheckedStream(file)
         for it in tar_file_iterator(stream, skip_meta=None, select_files=stream.wanted):
             yield it | {"data": Item(it["fname"], it["data"], start=stream.start), "__url__": name}
         stream.check_end()
@@ -122,7 +122,7 @@ def _is_hidden(member: str) -> bool:
 
 
 def _class_folders(images: list[str], name: str) -> Labels | None:
-    """The first level at which the paths part, if each image lies in a folder there."""
+    """Labels from the folders at the first level where the paths differ, if every image lies in one."""
     start = os.path.commonprefix(images).rfind("/") + 1  # noqa: RUF071
     folders = encoded(image[start:].partition("/")[0] if "/" in image[start:] else "" for image in images)
     if folders.codes.min() == NO_LABEL or len(folders.values) > 0.9 * len(images):

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PAUSES = (1, 4, 15)  # seconds before each further try
-_SILENCE = 60  # seconds
+_TIMEOUT = 60  # seconds
 _VERSIONS = {"etag", "lastmodified", "last-modified", "last_modified", "mtime", "generation", "blob_id"}
 
 
@@ -31,20 +31,20 @@ def is_http(url: str) -> bool:
 
 
 def matching_urls(pattern: str) -> list[str]:
-    """The web has no listings, and there a ? starts a query."""
+    """The URLs that match a wildcard pattern. HTTP has no listings, and there a ? starts a query."""
     if is_http(pattern) or not re.search(r"[*?\[]", pattern):
         return [pattern]
-    return _in_place_of(pattern, _tried(pattern, lambda fs, path: fs.glob(path)))
+    return _in_place_of(pattern, _with_retries(pattern, lambda fs, path: fs.glob(path)))
 
 
 def urls_in(folder: str) -> list[str]:
-    entries = _tried(folder, lambda fs, path: fs.ls(path, detail=True))
+    entries = _with_retries(folder, lambda fs, path: fs.ls(path, detail=True))
     return _in_place_of(folder, [entry["name"] for entry in entries if entry["type"] == "file"])
 
 
 def url_stamp(url: str) -> Stamp | None:
-    """None where the server does not tell one version of a file from another."""
-    info = _tried(url, lambda fs, path: fs.info(path))
+    """Identifies a file's current version. None if the server does not tell versions apart."""
+    info = _with_retries(url, lambda fs, path: fs.info(path))
     versions = sorted(f"{key} {value}" for key, value in info.items() if key.lower() in _VERSIONS and value)
     try:
         changed = parsedate_to_datetime(info.get("Last-Modified", "")).timestamp()
@@ -54,22 +54,22 @@ def url_stamp(url: str) -> Stamp | None:
 
 
 def download(url: str, target: Path) -> None:
-    _tried(url, lambda fs, path: fs.get_file(path, str(target)))
+    _with_retries(url, lambda fs, path: fs.get_file(path, str(target)))
 
 
 def streamed(url: str, read: Callable[[BinaryIO], T]) -> T:
-    """`read` starts over if the connection breaks."""
+    """Calls `read` on a stream of the file, and again from the start if the connection breaks."""
 
     def once(fs: Any, path: str) -> T:
         # Without blocks, HTTP makes one request, and needs no server that knows ranges.
         with fs.open(path, block_size=0 if is_http(url) else None) as file:
             return read(io.BufferedReader(file, 2**20))
 
-    return _tried(url, once)
+    return _with_retries(url, once)
 
 
 def _in_place_of(url: str, paths: list[str]) -> list[str]:
-    """A driver leaves out of its paths what it reads as a host and a user."""
+    """Turns a driver's paths into URLs like `url`, putting back the host and user that it leaves out."""
     _, path = _file_system(url)
     trimmed, path = url.rstrip("/"), path.rstrip("/")
     start = trimmed.removesuffix(path) if trimmed.endswith(path) else url.partition("://")[0] + "://"
@@ -82,11 +82,11 @@ def _file_system(url: str) -> tuple[Any, str]:
     from aiohttp import ClientTimeout
 
     # aiohttp would end any download after five minutes, and respell a signed URL.
-    client = {"timeout": ClientTimeout(sock_connect=_SILENCE, sock_read=_SILENCE), "trust_env": True}
+    client = {"timeout": ClientTimeout(sock_connect=_TIMEOUT, sock_read=_TIMEOUT), "trust_env": True}
     return fsspec.filesystem("http", client_kwargs=client, encoded=True), quote(url, safe="%/:?#[]@!$&'()*+,;=")
 
 
-def _tried(url: str, action: Callable[[Any, str], T]) -> T:
+def _with_retries(url: str, action: Callable[[Any, str], T]) -> T:
     pauses = iter(PAUSES)
     while True:
         try:
@@ -95,10 +95,10 @@ def _tried(url: str, action: Callable[[Any, str], T]) -> T:
             if isinstance(error, PipelineError) or is_full_disk(error):
                 raise
             # Over HTTP, fsspec reports every failure to look a file up as a missing file.
-            problem, lasting = _diagnosis((is_http(url) and error.__cause__) or error, url)
-            pause = None if lasting else next(pauses, None)
+            problem, permanent = _diagnosis((is_http(url) and error.__cause__) or error, url)
+            pause = None if permanent else next(pauses, None)
             if pause is None:
-                advice = "" if lasting else " Check the address and that the server is up, and run again."
+                advice = "" if permanent else " Check the address and that the server is up, and run again."
                 raise PipelineError(f"Cannot read {shown(url)}: {problem}{advice}") from None
             log.warning("Cannot read %s: %s Trying again in %d s.", shown(url), problem, pause)
             time.sleep(pause)

@@ -91,7 +91,7 @@ def test_kl16_matches_the_original_and_travels_with_the_model(checkpoint, refere
 
 
 @pytest.mark.parametrize("with_ema", [True, False])
-def test_a_training_checkpoint_gives_its_averaged_weights_if_it_has_any(checkpoint, tiny, tmp_path, with_ema):
+def test_a_training_checkpoint_gives_its_ema_weights_if_it_has_any(checkpoint, tiny, tmp_path, with_ema):
     state = torch.load(checkpoint)
     doubled = {name: 2 * value for name, value in state.items()}
     nests = {"model": doubled, "ema": state} if with_ema else {"model": state, "ema": None}

@@ -89,7 +89,7 @@ def test_describing_imports_neither_diffusers_nor_the_hub(tmp_path):
     assert output.split() == [describe_teacher(str(tmp_path), {}).fingerprint]
 
 
-def test_what_cannot_teach_is_told_the_way_out(here):
+def test_what_cannot_teach_is_refused_with_advice(here):
     small.model().save(here / "student")
     small.model(student=False).save(here / "teacher")
     Path("xAR-B.PTH").touch()

@@ -121,7 +121,7 @@ def test_a_latent_unet_ends_where_its_pipeline_does(tmp_path):
     assert_same(draw(open_teacher(saved(pipeline, tmp_path), {}), UNLABELLED, 3), torch.tensor(theirs).movedim(3, 1))
 
 
-def test_a_unet_with_classes_draws_them_without_guidance(tmp_path):
+def test_a_unet_with_classes_samples_them_without_guidance(tmp_path):
     source = saved(DDIMPipeline(small.unet(num_class_embeds=4), DDIMScheduler()), tmp_path)
     teacher = open_teacher(source, {})
     assert teacher.classes == ("0", "1", "2", "3")
