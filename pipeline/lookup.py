@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 from ..storage.artifacts import Artifact
 from ..storage.folder import Folder
 from ..storage.manifest import Manifest
+from ..storage.shards import Shards
 from .stage import Stage
 
 ATTEMPT = "attempt"
 """The setting that tells work made with `--again` from the same work before. A first attempt lacks it."""
+ORIGIN = "origin"
 
 _others: dict[Folder, Manifest] = {}  # those that did not agree: a study would read each of them for every cell
 
@@ -49,6 +51,25 @@ def find(stage: Stage, settings: dict[str, Any], again: bool = False) -> Found:
         if key != artifact.key and manifest.settings.get(ATTEMPT) == attempt
     ]
     return Found(artifact, relatives)
+
+
+def origin(stage: Stage, artifact: Artifact) -> dict[str, Any]:
+    """The settings by which later stages know a whole store: an earlier attempt's, if that made the same shards."""
+    manifest = artifact.manifest()
+    assert manifest is not None
+    if ATTEMPT not in manifest.settings or ORIGIN in manifest.info:
+        return manifest.info.get(ORIGIN, manifest.settings)
+    settings, own = manifest.settings, _checksums(artifact.folder)
+    for key, other in _agreeing(stage, {name: value for name, value in settings.items() if name != ATTEMPT}):
+        if other.complete and key != artifact.key and _checksums(stage.job.workdir.folder / stage.name / key) == own:
+            settings = other.info.get(ORIGIN, other.settings)
+    artifact.update(None, **{ORIGIN: settings})  # it holds from now on, even if the store grows or the other is deleted
+    return settings
+
+
+def _checksums(store: Folder) -> list[object]:
+    shards = Shards.open(store)
+    return [record["files"] for record in shards.contents(sorted(shards.held().values()))]
 
 
 def _agreeing(stage: Stage, settings: dict[str, Any]) -> Iterator[tuple[str, Manifest]]:

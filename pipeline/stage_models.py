@@ -1,6 +1,7 @@
 """The teacher and the student of a config: opened from an earlier stage, or built anew."""
 
 import json
+import logging
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from .geometry import outside_teacher, parameter_count, student_design
 from .sources import open_source
 from .sources.class_names import read_class_names
 from .training.seeding import seeded
+
+log = logging.getLogger(__name__)
 
 
 def load_model(config: Config, artifact: Artifact) -> Model:
@@ -51,7 +54,11 @@ def describe_anew(artifact: Artifact, **facts: Any) -> None:
     if manifest is None or artifact.folder.problem(DESCRIPTION, manifest.files[DESCRIPTION]):
         return  # whoever reads the model reports the damage
     record = artifact.folder.read_json(DESCRIPTION)
+    if facts["classes"] == numbered(len(record["classes"])):
+        del facts["classes"]  # a config without names takes none away
     updated = record | json.loads(json.dumps({name: value for name, value in facts.items() if value}))
+    if renamed := [pair for pair in zip(record["classes"], updated["classes"], strict=True) if pair[0] != pair[1]]:
+        log.info("%s: classes renamed: %d, such as %r to %r.", artifact.stage, len(renamed), *renamed[0])
     if updated != record:
         artifact.amend(DESCRIPTION, json.dumps(updated, indent=1).encode())
 

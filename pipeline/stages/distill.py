@@ -19,7 +19,7 @@ from ...storage.documents import content_hash
 from ...storage.trajectories import TrajectoryStore
 from ..errors import PipelineError
 from ..geometry import student_design, training_bytes, uneven_steps
-from ..lookup import ATTEMPT
+from ..lookup import ATTEMPT, ORIGIN
 from ..stage import Inputs, Stage, Work, dotted
 from ..stage_models import class_names, describe_anew, load_teacher, student_network, student_parameters
 from ..training.objectives.regression import Regression, held_out_count
@@ -61,6 +61,7 @@ class DistillStage(Stage):
             "token": design.grid.token,
             "init_from": design.start if named else _weights_content(design.start),
         }
+        manifest = inputs["generate"].manifest()
         # The trajectories' content, without how they are stored.
         trajectories = {key: store[key] for key in ("seed", "teacher", "generate.steps", "generate.guidance")}
         return {
@@ -69,7 +70,7 @@ class DistillStage(Stage):
             **trajectories,
             **uneven_steps(config, config.generate.steps),
             "generate.count": config.generate.count,
-            f"generate.{ATTEMPT}": store.get(ATTEMPT),
+            f"generate.{ATTEMPT}": (manifest.info.get(ORIGIN, store) if manifest else store).get(ATTEMPT),
         }
 
     def refresh(self, artifact: Artifact) -> None:

@@ -20,6 +20,7 @@ from ...storage.leases import backing_off
 from ...storage.trajectories import Layout, TrajectoryStore
 from ..errors import PipelineError
 from ..geometry import space, student_design, teacher_guidance, uneven_steps
+from ..lookup import origin
 from ..reporting.pictures import optional_picture, picture_grid
 from ..reporting.progress import Progress, progress
 from ..stage import Inputs, Stage, Work, content
@@ -111,6 +112,7 @@ class GenerateStage(Stage):
             bar.advance(store.done(count) - bar.done)
         ranks.wait()
         if ranks.first and not store.missing(count):
+            origin(self, work.artifact)
             work.artifact.finish()
             with optional_picture(self.name):
                 self._show(teacher, store, work)

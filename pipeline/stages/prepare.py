@@ -18,6 +18,7 @@ from ...storage.manifest import Manifest
 from ...storage.shards import STORE
 from .. import geometry
 from ..errors import PipelineError
+from ..lookup import origin
 from ..reporting.pictures import grid_labels, optional_picture, picture_grid
 from ..reporting.progress import Progress, progress
 from ..sources import Source, open_source
@@ -152,9 +153,7 @@ class PrepareStage(Stage):
                 work.tracker.image("real", picture_grid(torch.from_numpy(images), columns))
         # Not the shards' bytes: latents differ in their last bits between devices, so remaking one damaged shard
         # would disown everything trained on the store.
-        manifest = work.artifact.manifest()
-        assert manifest is not None
-        made_from = {key: value for key, value in manifest.settings.items() if key != "data.shard_size"}
+        made_from = {key: value for key, value in origin(self, work.artifact).items() if key != "data.shard_size"}
         work.artifact.finish(digest=content_hash([made_from, len(store), store.image_count]), **counts)
 
 

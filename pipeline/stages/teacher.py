@@ -61,6 +61,14 @@ class TeacherStage(Stage):
             with suppress(StorageError):  # a read-only copy is found in the same way next time
                 artifact.record_settings(artifact.settings)
 
+    def explain(self, other: Artifact, artifact: Artifact) -> str:
+        facts, manifest = outside_teacher(self.config), other.manifest()
+        switches = facts.ddim.departures() if facts and facts.ddim else []
+        if not (switches and manifest and "teacher.options" in manifest.settings):
+            return super().explain(other, artifact)
+        remedy = " and ".join(f"teacher.options.{switch}=false" for switch in switches)
+        return f"the earlier work took other DDIM steps. If it is this pipeline's, {remedy} goes on with it"
+
     def total(self) -> int:
         return 0 if self.config.teacher.source else self.config.teacher.steps
 

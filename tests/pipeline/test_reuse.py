@@ -16,7 +16,9 @@ from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.job import Job
 from xyzflow.pipeline.runner import run_stage, standings
 from xyzflow.pipeline.training.objectives import regression
+from xyzflow.storage.tar_format import TarFormat
 from xyzflow.storage.verify import verify
+from xyzflow.storage.zarr_format import ZarrFormat
 
 from ..models import small_models
 
@@ -92,6 +94,7 @@ def test_a_renamed_class_reuses_every_stage_and_reaches_the_models(trained):
     assert torch.equal(xyzflow.load(before).sample(["seven"]), images)
     assert xyzflow.load(artifact(job(trained), "teacher").folder.path).classes == tuple(NAMES)
     assert verify(trained) == []
+    assert xyzflow.load(run_stage("adversarial", job(trained)).path).classes == tuple(NAMES), "names are not erased"
 
 
 def test_renaming_an_outside_teachers_class_reuses_its_trajectories(trained, tmp_path):
@@ -165,7 +168,19 @@ def test_again_goes_on_with_its_own_unfinished_attempt_unless_the_code_has_chang
         patch.setattr(lookup, "_code", lambda: "edited")
         assert standings(job(trained), "generate", again=True)["generate"].artifact.key != begun.key
     assert run_stage("generate", job(trained), again=True).path == str(begun.folder)
-    assert not standings(job(trained))["distill"].finished
+    assert standings(job(trained))["adversarial"].finished, "the same trajectories serve the same students"
+
+
+@pytest.mark.parametrize(("stage", "reader"), [("prepare", "teacher"), ("generate", "distill")])
+def test_a_store_made_again_is_followed_only_if_it_differs(trained, stage, reader, monkeypatch):
+    first = artifact(job(trained), stage)
+    run_stage(stage, job(trained), again=True)
+    shutil.rmtree(first.folder.path)
+    assert standings(job(trained))["adversarial"].finished
+    encode = TarFormat.encode if stage == "prepare" else ZarrFormat.encode
+    monkeypatch.setattr(f"{encode.__module__}.{encode.__qualname__}", lambda own, n, x, y: encode(own, n, x[::-1], y))
+    run_stage(stage, job(trained), again=True)
+    assert not standings(job(trained))[reader].finished
 
 
 def test_a_rank_with_a_stale_view_of_the_disk_takes_the_first_ones(trained, monkeypatch):
