@@ -37,17 +37,12 @@ def own_server(port: int, log: Path, ui: bool, meanwhile: Callable[[], object]) 
     settings = {"PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": address, "PREFECT_SERVER_UI_ENABLED": str(ui)}
     if ui:
         settings |= {"PREFECT_SERVER_UI_API_URL": "/api", "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home() / "ui")}
-    else:
-        settings |= {"PREFECT__SERVER_EPHEMERAL": "1"}  # leaves out the scheduler and the other background services
-    arguments = ["--factory", "prefect.server.api.server:create_app", f"--host={HOST}", f"--port={port}"]
+    arguments = ["--factory", f"{__package__}.prefect_app:app", f"--host={HOST}", f"--port={port}"]
     arguments += ["--log-level=warning", "--timeout-graceful-shutdown=3"]
     hint = f"If the fault is with the database in {home().parent}, set PREFECT_HOME to another folder."
     with ExitStack() as stack:
         with in_turn(Folder(home()), "start"):  # two servers must not migrate the database at once
-            server = Service(
-                "The Prefect server", "uvicorn", arguments, settings | {"PREFECT__SERVER_FINAL": "1"}, log, hint
-            )
-            stack.enter_context(server)
+            server = stack.enter_context(Service("The Prefect server", "uvicorn", arguments, settings, log, hint))
             meanwhile()
             server.wait_for(f"{address}/api/health")
         # Without a UI of its own, links lead to the one that `xyzflow up` will serve.
@@ -65,6 +60,7 @@ def own_server(port: int, log: Path, ui: bool, meanwhile: Callable[[], object]) 
 
 @contextmanager
 def api(meanwhile: Callable[[], object]) -> Iterator[None]:
+    """Checks that the user's server answers or, if none is set, runs a temporary one for the block."""
     if url := get_current_settings().api.url:
         with get_client(sync_client=True) as client:
             error = client.api_healthcheck()
