@@ -3,4 +3,4 @@
 import os
 
 LAUNCHER = os.getppid()
-"""In a deployment's run, the worker. It is read before the slow imports, during which the worker may die."""
+"""The parent process, which in a deployment's run is the worker. It is read before the slow imports, as it may die."""

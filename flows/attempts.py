@@ -1,4 +1,4 @@
-"""A flow run's `again`. It begins one new attempt, which its ranks, workers and retries then find as the latest."""
+"""The `again` parameter of a flow: one new attempt at a stage, shared by the run's ranks, workers and retries."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +14,7 @@ BEGUN_BY = "flow_run"  # in a manifest's info
 
 @contextmanager
 def new_attempt(name: str, job: Job, flow_run: str) -> Iterator[None]:
+    """Makes a new, empty artifact the stage's latest, unless this flow run has done so before."""
     latest, attempt = _artifact(name, job, False), _artifact(name, job, True)
     manifest = latest.manifest() if latest else None
     if attempt is None or (manifest and manifest.info.get(BEGUN_BY) == flow_run):

@@ -1,4 +1,4 @@
-"""Processes that this one starts, and that none of them outlives."""
+"""Starts and stops child processes, none of which outlives this one."""
 
 import os
 import signal
@@ -20,7 +20,7 @@ from ..pipeline.tracking.redaction import redacted
 from .tether import GRACE
 
 HOST = "127.0.0.1"
-START_PATIENCE = 600.0  # seconds; a cold network file system makes imports this slow
+START_TIMEOUT = 600.0  # seconds; a cold network file system makes imports this slow
 
 Process = subprocess.Popen[bytes]
 
@@ -32,7 +32,7 @@ def spawn(
     output: IO[bytes] | None,
     pass_fds: Sequence[int] = (),
 ) -> Process:
-    """In a session of its own, so that Ctrl-C reaches the parent alone, which then stops things in order."""
+    """Runs `python -m module` in its own session, so that Ctrl-C reaches only the parent, which stops it in order."""
     # -P keeps the current folder's modules from shadowing those of libraries.
     command = [sys.executable, "-P", "-m", f"{__package__}.tether", str(os.getpid()), module, *arguments]
     return subprocess.Popen(
@@ -80,7 +80,7 @@ def _may_end(process: psutil.Process) -> bool:
 
 @contextmanager
 def exit_on_sigterm() -> Iterator[None]:
-    """Unwind, where Python would die on the spot. For the main thread."""
+    """Turns SIGTERM into SystemExit, so that clean-up code runs. Call it on the main thread."""
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(STOPPED))
     try:
         yield
@@ -121,7 +121,7 @@ class Service:
             raise self._failure("has stopped")
 
     def wait_for(self, url: str) -> None:
-        deadline = time.monotonic() + START_PATIENCE
+        deadline = time.monotonic() + START_TIMEOUT
         with httpx.Client(trust_env=False) as client:
             while time.monotonic() < deadline:
                 self.check()
@@ -129,7 +129,7 @@ class Service:
                     if client.get(url).is_success:
                         return
                 time.sleep(0.1)
-        raise self._failure(f"did not answer within {START_PATIENCE:.0f} s")
+        raise self._failure(f"did not answer within {START_TIMEOUT:.0f} s")
 
     def _failure(self, what: str) -> PipelineError:
         last = "\n".join(self.log.read_text(errors="replace").strip().splitlines()[-5:])

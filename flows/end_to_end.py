@@ -11,7 +11,7 @@ from ..pipeline.tracking import connect
 from .children import exit_on_sigterm
 from .logs import quiet_prefect
 from .server import api
-from .stages import FLOWS, concluded, opened, result_of
+from .stages import FLOWS, checked_job, final_state, result_of
 
 
 @flow(name="pipeline", flow_run_name="pipeline {config}", persist_result=False)
@@ -25,15 +25,15 @@ def pipeline(config: str, workdir: str, overrides: Sequence[str] = ()) -> State[
     """
 
     def chain() -> list[Outcome]:
-        opened(config, workdir, overrides, "evaluate")
+        checked_job(config, workdir, overrides, "evaluate")
         return [result_of(stage, config, workdir, overrides) for stage in FLOWS.values()]
 
-    return concluded(chain, lambda outcomes: ", ".join(f"{it.stage} {it.action}" for it in outcomes))
+    return final_state(chain, lambda outcomes: ", ".join(f"{it.stage} {it.action}" for it in outcomes))
 
 
 def run_pipeline(config: str, workdir: str, overrides: Sequence[str] = ()) -> list[Outcome]:
-    """The flow, on the user's Prefect server or on a temporary one. For the main thread."""
-    job = opened(config, workdir, overrides, "evaluate")
+    """Runs the flow on the user's Prefect server or on a temporary one. Call it on the main thread."""
+    job = checked_job(config, workdir, overrides, "evaluate")
 
     def warm_up() -> None:
         with suppress(Exception):  # the first stage meets the same fault, and reports it

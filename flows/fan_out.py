@@ -7,6 +7,7 @@ split again in the next, among the workers that are there by then. Leases keep t
 import logging
 import time
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from itertools import pairwise
 from uuid import UUID
@@ -30,12 +31,12 @@ log = logging.getLogger(__name__)
 
 PART = "generate-shards/xyzflow"
 ROUNDS = 3
-UNCLAIMED = 30.0  # seconds that a part may wait for a worker, while no part is running
-SECONDS_BETWEEN_LOOKS = 2.0
+UNCLAIMED_TIMEOUT = 30.0  # seconds that a part may wait for a worker, while no part is running
+POLL_INTERVAL = 2.0  # seconds
 
 
 def ranges(shards: list[int], parts: int) -> list[range]:
-    """Disjoint ranges that hold nearly equal numbers of these rising `shards`."""
+    """Disjoint ranges that hold nearly equal numbers of these sorted `shards`."""
     cuts = sorted({len(shards) * part // parts for part in range(parts + 1)})
     return [range(shards[start], shards[stop - 1] + 1) for start, stop in pairwise(cuts)]
 
@@ -54,8 +55,7 @@ def spread(job: Job, flow_run: FlowRun) -> Outcome:
                 _wait(client, parts)
             finally:
                 _cancel(client, parts)
-    outcome = launch("generate", job, flow_run)
-    return Outcome(outcome.stage, "ran", outcome.path, outcome.summary)
+    return replace(launch("generate", job, flow_run), action="ran")
 
 
 def _missing(job: Job) -> list[int]:
@@ -77,10 +77,10 @@ def _submit(job: Job, span: range) -> UUID:
 
 
 def _wait(client: SyncPrefectClient, parts: list[UUID]) -> None:
-    """Until every part has ended, has lost its worker, or has found none."""
+    """Waits until every part has ended, has lost its worker, or has found none."""
     busy = time.monotonic()
-    while parts and time.monotonic() - busy < UNCLAIMED:
-        time.sleep(SECONDS_BETWEEN_LOOKS)
+    while parts and time.monotonic() - busy < UNCLAIMED_TIMEOUT:
+        time.sleep(POLL_INTERVAL)
         online = cache(partial(online_workers, client))  # asked after all parts are read, so it has their workers
         try:
             for part in [client.read_flow_run(part) for part in parts]:

@@ -22,7 +22,7 @@ from ..pipeline.tracking.redaction import redacted
 from ..storage.scratch import scratch
 from .children import Process, spawn, stop
 from .logs import relay
-from .tether import allow
+from .tether import set_grace_period
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def has_work(name: str, job: Job) -> bool:
 
 
 def uses_gpus(job: Job) -> bool:
-    """Refuses more processes than there are GPUs."""
+    """Whether the job runs on GPUs. Raises if it asks for more processes than there are GPUs."""
     compute = job.config.compute
     gpu = compute.device != "cpu" and best_device().type == "cuda"
     if gpu and compute.processes > (count := torch.cuda.device_count()):
@@ -49,7 +49,7 @@ def uses_gpus(job: Job) -> bool:
 
 def launch(name: str, job: Job, flow_run: FlowRun | None = None, shards: range | None = None) -> Outcome:
     count, grace = job.config.compute.processes, job.config.compute.grace_period
-    allow(grace)
+    set_grace_period(grace)
     if count == 1 or not has_work(name, job):
         return run_stage(name, job, flow_run=flow_run, shards=shards)
     request = {
@@ -83,16 +83,16 @@ def launch(name: str, job: Job, flow_run: FlowRun | None = None, shards: range |
 
 
 class _Reports(ExitStack):
-    """The ranks' log lines and endings. They come through pipes, so that a rank can also report a full disk."""
+    """The ranks' log lines and results. They come through pipes, so that a rank can also report a full disk."""
 
     def __init__(self) -> None:
         super().__init__()
         self._pipes: list[FileIO] = []
         self._unfinished: dict[int, bytes] = {}
-        self._endings: dict[int, dict[str, Any]] = {}
+        self._results: dict[int, dict[str, Any]] = {}
 
     def new_pipe(self) -> int:
-        """The end that the next rank writes to."""
+        """Opens a pipe for the next rank, and returns the end that the rank writes to."""
         ours, theirs = os.pipe()
         self.callback(os.close, theirs)
         os.set_blocking(ours, False)
@@ -106,23 +106,21 @@ class _Reports(ExitStack):
                 if "message" in report:
                     relay(report["level"], report["message"])
                 else:
-                    self._endings[rank] = report
+                    self._results[rank] = report
 
     def outcome(self, codes: list[int | None]) -> Outcome:
-        """`codes` are from before the rest were stopped. The first failure is the cause: the others lose a peer."""
-        if not any(codes):
-            return Outcome(**self._endings[0]["outcome"])
+        """Raises the earliest failure, if any. `codes` are exit codes from before the other ranks were stopped."""
         for rank, code in enumerate(codes):
             if code in (STOPPED, -signal.SIGTERM):
                 raise SystemExit(STOPPED)
-            if code and rank not in self._endings:
+            if code and rank not in self._results:
                 how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
                 advice = "If memory ran out, lower compute.processes or compute.micro_batch. "
                 raise PipelineError(f"Process {rank} {how}. {advice * (code == -signal.SIGKILL)}Run again to go on.")
-        failures = [ending for ending in self._endings.values() if "error" in ending]
-        if not failures:  # all had finished, and one fell over while exiting
-            return Outcome(**self._endings[0]["outcome"])
-        first = min(failures, key=lambda ending: ending["time"])
+        failures = [result for result in self._results.values() if "error" in result]
+        if not failures:  # all finished, even if one then crashed while exiting
+            return Outcome(**self._results[0]["outcome"])
+        first = min(failures, key=lambda result: result["time"])
         if "traceback" in first:
             log.error("%s", redacted(first["traceback"].strip()))
         raise PipelineError(first["error"])

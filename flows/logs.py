@@ -12,7 +12,7 @@ _OURS = logging.getLogger("xyzflow")
 
 
 class _ToFlowRun(APILogHandler):
-    """Sends to the flow run in which it was made, from whichever thread a line comes."""
+    """Sends log lines from any thread to the flow run that created this handler."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -46,7 +46,7 @@ def _plain_failure(record: logging.LogRecord) -> bool:
 
 
 def relay(level: int, message: str) -> None:
-    """To the UI alone: a line that reaches the terminal by another way."""
+    """Sends a line to the Prefect UI only, when the terminal has it already."""
     for handler in _OURS.handlers:
         if isinstance(handler, _ToFlowRun):
             handler.handle(logging.LogRecord(_OURS.name, level, "", 0, message, None, None))
@@ -54,7 +54,7 @@ def relay(level: int, message: str) -> None:
 
 @contextmanager
 def quiet_prefect() -> Iterator[None]:
-    """Its lines about runs still reach the API."""
+    """Keeps Prefect's lines about runs off the terminal. They still reach the API."""
     runs = [logging.getLogger(name) for name in ("prefect.flow_runs", "prefect.task_runs", "prefect.engine")]
     nowhere = logging.NullHandler()
     for logger in runs:

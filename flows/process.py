@@ -22,7 +22,7 @@ from ..pipeline.tracking import FlowRun
 from ..pipeline.watchdog import watchdog
 from ..storage.scratch import is_full_disk
 from .children import exit_on_sigterm
-from .tether import allow
+from .tether import set_grace_period
 
 
 class Reporter(logging.Handler):
@@ -48,8 +48,8 @@ class Reporter(logging.Handler):
             self.handleError(record)
 
 
-def meeting_place(folder: Path, count: int) -> distributed.Store:
-    """A file, since torchrun's rendezvous listens on every interface."""
+def rendezvous_store(folder: Path, count: int) -> distributed.Store:
+    """The ranks meet through a file, since torchrun's rendezvous listens on every interface."""
     store = distributed.FileStore(str(folder / "rendezvous"), count)
     store.set_timeout(
         COLLECTIVE_TIMEOUT
@@ -64,12 +64,12 @@ def main(folder: Path, pipe: int) -> int:
     log.setLevel(logging.INFO)
     try:
         job, count = Job.open(*request["job"]), int(os.environ["WORLD_SIZE"])
-        allow(job.config.compute.grace_period)
+        set_grace_period(job.config.compute.grace_period)
         if request["gpu"]:
             torch.cuda.set_device(rank)
         distributed.init_process_group(
             "nccl" if request["gpu"] else "gloo",
-            store=meeting_place(folder, count),
+            store=rendezvous_store(folder, count),
             timeout=COLLECTIVE_TIMEOUT,
             world_size=count,
             rank=rank,
@@ -78,27 +78,24 @@ def main(folder: Path, pipe: int) -> int:
         shards = range(*request["shards"]) if request["shards"] else None
         flow_run = FlowRun(*request["flow_run"]) if request["flow_run"] else None
         outcome = run_stage(request["stage"], job, flow_run=flow_run, shards=shards)
-    except USER_ERRORS as error:
-        reporter.report(error=str(error), time=time.time())
-        return 1
     except Exception as error:
-        if is_full_disk(error):
-            reporter.report(error=_full_disk(error, request["job"][1], folder.parent), time=time.time())
-            return 1
-        cause = f"Process {rank} failed with {type(error).__name__}: {error}"
-        reporter.report(error=cause, time=time.time(), traceback=traceback.format_exc())
+        reporter.report(time=time.time(), **_failure(error, rank, request["job"][1], folder.parent))
         return 1
     reporter.report(outcome=asdict(outcome))
     distributed.destroy_process_group()
     return 0
 
 
-def _full_disk(error: Exception, workdir: str, temporary: Path) -> str:
-    """`temporary` is the launcher's choice: `gettempdir` would pass over a folder that is full by now."""
-    return (
-        f"A disk is full: {error}. Free some space in the work directory {workdir} or the temporary folder "
-        f"{temporary}, or set TMPDIR to a larger disk, and run the same command again to go on."
-    )
+def _failure(error: Exception, rank: int, workdir: str, temporary: Path) -> dict[str, str]:
+    """`temporary` is the launcher's temporary folder: `gettempdir` would pass over one that is full by now."""
+    if isinstance(error, USER_ERRORS):
+        return {"error": str(error)}
+    if is_full_disk(error):
+        return {
+            "error": f"A disk is full: {error}. Free some space in the work directory {workdir} or the temporary "
+            f"folder {temporary}, or set TMPDIR to a larger disk, and run the same command again to go on."
+        }
+    return {"error": f"Process {rank} failed with {type(error).__name__}: {error}", "traceback": traceback.format_exc()}
 
 
 if __name__ == "__main__":

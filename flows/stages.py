@@ -15,7 +15,8 @@ from prefect.utilities.urls import url_for
 
 from ..pipeline.errors import USER_ERRORS, PipelineError
 from ..pipeline.job import Job
-from ..pipeline.runner import Outcome, check, standings
+from ..pipeline.runner import Outcome, check, require_inputs
+from ..pipeline.stages import DESCRIPTIONS
 from ..pipeline.stopping import STOPPED
 from ..pipeline.tracking import FlowRun
 from ..pipeline.tracking.redaction import redacted
@@ -29,8 +30,8 @@ from .tether import follow
 _follow_worker = cache(lambda: follow(LAUNCHER))
 
 
-def concluded(work: Callable[[], Any], describe: Callable[[Any], str]) -> State[Any]:
-    """A flow's body. A user's error becomes a Failed state that holds its message, and no traceback."""
+def final_state(work: Callable[[], Any], describe: Callable[[Any], str]) -> State[Any]:
+    """Runs a flow's `work`. A user's error becomes a Failed state that holds its message, and no traceback."""
     if runtime.deployment.id:
         _follow_worker()
         without_failure_tracebacks()
@@ -58,14 +59,15 @@ def _being_cancelled() -> bool:
 
 
 def result_of(run: Flow[..., Any], *arguments: Any) -> Any:
+    """Runs a flow, and turns its Failed state back into an error."""
     state = run(*arguments, return_state=True)
     try:
         return state.result()
-    except FailedRun:  # a state from `concluded`; any other failure raises its own exception
+    except FailedRun:  # a state from `final_state`; any other failure raises its own exception
         raise PipelineError(state.message) from None
 
 
-def opened(config: str, workdir: str, overrides: Sequence[str], name: str) -> Job:
+def checked_job(config: str, workdir: str, overrides: Sequence[str], name: str) -> Job:
     job = Job.open(config, workdir, overrides)
     check(job, name)
     uses_gpus(job)
@@ -79,16 +81,13 @@ def current_run() -> FlowRun:
 
 
 def _run(name: str, config: str, workdir: str, overrides: Sequence[str], with_inputs: bool, again: bool) -> Outcome:
-    job = opened(config, workdir, overrides, name)
-    for earlier in list(standings(job, name))[:-1]:
-        if (standing := standings(job, earlier)[earlier]).finished:
-            continue
-        if not with_inputs:
-            raise PipelineError(
-                f"{name} needs the stage {earlier}, but {standing.reason()}. "
-                f"Run {earlier}/xyzflow first, or this again with -p with_inputs=true."
-            )
-        result_of(FLOWS[earlier], config, workdir, overrides)
+    job = checked_job(config, workdir, overrides, name)
+    require_inputs(
+        name,
+        job,
+        (lambda missing: result_of(FLOWS[missing.stage.name], config, workdir, overrides)) if with_inputs else None,
+        lambda missing: f"Run {missing}/xyzflow first, or this again with -p with_inputs=true.",
+    )
     run = current_run()
     with new_attempt(name, job, run.id) if again else nullcontext():
         if name == "generate" and job.config.compute.fan_out > 1 and runtime.deployment.id and has_work(name, job):
@@ -100,7 +99,7 @@ def _run(name: str, config: str, workdir: str, overrides: Sequence[str], with_in
     return outcome
 
 
-def _described(outcome: Outcome) -> str:
+def _describe(outcome: Outcome) -> str:
     return f"{outcome.action.capitalize()}: {outcome.path}" if outcome.path else outcome.summary
 
 
@@ -116,26 +115,21 @@ def _stage_flow(name: str, description: str) -> Flow[..., Any]:
             with_inputs: First run the missing stages that this one needs.
             again: Make a finished stage anew, in a new folder.
         """
-        return concluded(lambda: _run(name, config, workdir, overrides, with_inputs, again), _described)
+        return final_state(lambda: _run(name, config, workdir, overrides, with_inputs, again), _describe)
 
     stage.__name__ = stage.__qualname__ = name
     return flow(name=name, description=description, flow_run_name=f"{name} {{config}}", persist_result=False)(stage)
 
 
-prepare = _stage_flow("prepare", "Put real images into shards.")
-teacher = _stage_flow("teacher", "Train a teacher, or take the one in teacher.source.")
-generate = _stage_flow("generate", "Store the teacher's trajectories, over several workers if compute.fan_out says so.")
-distill = _stage_flow("distill", "Train the student on the trajectories.")
-adversarial = _stage_flow("adversarial", "Fine-tune the student against real data.")
-evaluate = _stage_flow("evaluate", "Compare the teacher and the students.")
-
-FLOWS = {stage.name: stage for stage in (prepare, teacher, generate, distill, adversarial, evaluate)}
+FLOWS = {name: _stage_flow(name, description) for name, description in DESCRIPTIONS.items()}
+prepare, teacher, generate, distill, adversarial, evaluate = FLOWS.values()  # the deployments' entry points
 
 
 @flow(name="generate-shards", flow_run_name="shards {start}:{stop}", persist_result=False)
 def generate_shards(config: str, workdir: str, start: int, stop: int, overrides: Sequence[str] = ()) -> State[Any]:
     """One worker's part of generation: the shards from `start` up to, not with, `stop`."""
     shards = range(start, stop)
-    return concluded(
-        lambda: launch("generate", opened(config, workdir, overrides, "generate"), current_run(), shards), _described
+    return final_state(
+        lambda: launch("generate", checked_job(config, workdir, overrides, "generate"), current_run(), shards),
+        _describe,
     )

@@ -1,4 +1,4 @@
-"""A study as a flow. Its workers share out the cells among themselves, so spreading it is starting it again."""
+"""A study as a flow. Runs of one study share its cells among themselves, so fanning out only starts more runs."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ from ..pipeline.sweep.cells import Sweep
 from ..pipeline.sweep.worker import Worker
 from .launch import launch, uses_gpus
 from .logs import relay
-from .stages import concluded, current_run
+from .stages import current_run, final_state
 
 
 @flow(name="sweep", flow_run_name="sweep {study} {config}", persist_result=False)
@@ -37,19 +37,18 @@ def sweep(
         job, run = Job.open(config, workdir, overrides), current_run()
         uses_gpus(job)
         worker = Worker(Sweep.open(job, study, ",".join(map(str, seeds))), partial(launch, flow_run=run))
-        with _helpers(job.config.compute.fan_out - 1 if runtime.deployment.id else 0):
+        with _extra_runs(job.config.compute.fan_out - 1 if runtime.deployment.id else 0):
             relay(logging.INFO, table := worker.run(run))
         return table
 
-    return concluded(work, lambda table: table.splitlines()[-1])
+    return final_state(work, lambda table: table.splitlines()[-1])
 
 
 @contextmanager
-def _helpers(count: int) -> Iterator[None]:
-    """More runs of this deployment. Those that no worker has taken by the end are withdrawn."""
+def _extra_runs(count: int) -> Iterator[None]:
+    """Starts more runs of this deployment, and cancels those that no worker has taken by the end of the block."""
     parameters = dict(runtime.flow_run.parameters)
-    others = [it for it in parameters.get("overrides", ()) if not it.startswith("compute.fan_out=")]
-    parameters["overrides"] = [*others, "compute.fan_out=1"]
+    parameters["overrides"] = [*parameters.get("overrides", ()), "compute.fan_out=1"]
     runs: list[Any] = []
     try:
         runs.extend(run_deployment(runtime.deployment.id, parameters=parameters, timeout=0) for _ in range(count))

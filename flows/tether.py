@@ -16,13 +16,15 @@ GRACE = 25.0
 _grace = GRACE
 
 
-def allow(seconds: float) -> None:
+def set_grace_period(seconds: float) -> None:
     """Sets the time that this process has to end, should its parent die."""
     global _grace
     _grace = seconds
 
 
 def follow(parent: int) -> None:
+    """Starts a thread that ends this process once `parent` has died."""
+
     def send(number: signal.Signals) -> None:
         leader = os.getpgrp() == os.getpid()  # then the group holds this process's descendants, and no others
         (os.killpg if leader else os.kill)(os.getpid(), number)
@@ -38,7 +40,7 @@ def follow(parent: int) -> None:
 
 
 if __name__ == "__main__":
-    from . import tether  # as `__main__` this file is a second copy, which `allow` would not reach
+    from . import tether  # as `__main__` this file is a second copy, which `set_grace_period` would not reach
 
     tether.follow(int(sys.argv[1]))
     del sys.argv[:2]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from ..storage.artifacts import Workdir
-from .config.parsing import load_config
+from .config.parsing import load_config, parse_yaml
 from .config.schema import Config
 
 
@@ -22,8 +22,14 @@ class Job:
         return cls(load_config(config, overrides), Workdir(workdir), config, tuple(overrides))
 
     def arguments(self) -> list[str]:
-        """This job on the command line, after the command's name."""
-        changes = [word for override in self.overrides for word in ("--set", override)]
+        """This job on the command line, after the command's name, without overrides that a later one replaces."""
+        kept: list[str] = []
+        for override in self.overrides:
+            key, _, text = override.partition("=")
+            if not isinstance(parse_yaml(text, key), dict | None):  # these may add to a section, and not replace it
+                kept = [earlier for earlier in kept if not earlier.startswith(f"{key}=")]
+            kept.append(override)
+        changes = [word for override in kept for word in ("--set", override)]
         return [self.source, "--workdir", str(self.workdir.folder), *changes]
 
     def command(self, name: str, *options: str) -> str:

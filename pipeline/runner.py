@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from copy import copy
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ from .stages.evaluate import EvaluateStage
 from .stages.generate import GenerateStage
 from .stages.prepare import PrepareStage
 from .stages.teacher import TeacherStage
-from .tracking import FlowRun, Tracker, deliver, track
+from .tracking import FlowRun, Tracker, send_pending, track
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ STAGES: dict[str, type[Stage]] = {
     stage.name: stage
     for stage in (PrepareStage, TeacherStage, GenerateStage, DistillStage, AdversarialStage, EvaluateStage)
 }
-SMALLER = {
+OUT_OF_MEMORY_ADVICE = {
     "prepare": "Free the GPU",
     "generate": "Lower generate.batch_size",
     "evaluate": "Lower evaluate.batch_size",
@@ -64,7 +64,7 @@ class Standing:
         return self.artifact is not None and self.stage.finished(self.artifact)
 
     def done(self) -> int:
-        """Of the stage's total, what a run would not do again."""
+        """How many of the stage's steps or samples exist already."""
         if self.artifact is None:
             return 0
         shorter = [other.status().done for other in self.relatives]
@@ -76,7 +76,7 @@ class Standing:
         return max(0, self.stage.disk() - taken)
 
     def reason(self) -> str:
-        """Why no finished artifact serves."""
+        """Why the stage has to run, as a clause for a message."""
         if self.artifact is None:
             return f"its input from {' and '.join(self.waits_for)} is new"
         if (done := self.done()) or self.artifact.manifest():
@@ -89,7 +89,7 @@ class Standing:
         return self.stage.explain(nearest, artifact)
 
     def _comparable(self, other: Artifact, artifact: Artifact) -> Artifact:
-        """With only the settings that count for `artifact`, and its attempt."""
+        """A copy of `other` that can differ from `artifact` only in the settings that `artifact` depends on."""
         view = copy(other)
         view.settings = {name: other.settings.get(name) for name in artifact.settings}
         view.settings |= {name: value for name, value in artifact.settings.items() if name == ATTEMPT}
@@ -107,7 +107,7 @@ def lineage(job: Job, name: str) -> list[Stage]:
 
 
 def standings(job: Job, name: str = "evaluate", again: bool = False) -> dict[str, Standing]:
-    """With `again`, the stage `name` stands at the start of a new attempt."""
+    """Where each stage up to `name` stands. With `again`, `name` itself is at the start of a new attempt."""
     found: dict[str, Standing] = {}
     for stage in lineage(job, name):
         needs = {need: found[need] for need in stage.needs() if need in found}
@@ -122,9 +122,26 @@ def standings(job: Job, name: str = "evaluate", again: bool = False) -> dict[str
 
 
 def check(job: Job, name: str = "evaluate") -> None:
-    """Refuse a job that would fail at `name` or before, while nothing is lost."""
+    """Refuse a job that would fail at `name` or earlier, before any work is done."""
     for stage in lineage(job, name):
         stage.check()
+
+
+def require_inputs(
+    name: str,
+    job: Job,
+    run: Callable[[Standing], object] | None,
+    advice: Callable[[str], str],
+    ranks: Ranks | None = None,
+) -> None:
+    """Calls `run` on each unfinished stage that `name` builds on. Without `run`, fails with `advice` on the first."""
+    for stage in lineage(job, name)[:-1]:
+        standing, finished = _look_up(stage, ranks)
+        if finished:
+            continue
+        if run is None:
+            raise PipelineError(f"{name} needs the stage {stage.name}, but {standing.reason()}.\n{advice(stage.name)}")
+        run(standing)
 
 
 def run_stage(
@@ -144,18 +161,14 @@ def run_stage(
     for kind in takewhile(lambda kind: with_inputs and kind.name != name, STAGES.values()):
         if why := kind(job).skipped():
             log.info("%s: skipped, since %s.", kind.name, why)
-    for earlier in lineage(job, name)[:-1]:
-        standing, finished = _agreed(earlier, ranks)
-        if finished:
-            continue
-        if not with_inputs:
-            raise PipelineError(
-                f"{name} needs the stage {earlier.name}, but {standing.reason()}.\n"
-                f"Run: {job.command(earlier.name)}\nOr run all that is missing: {job.command(name)} --with-inputs"
-            )
-        _run(standing, ranks, flow_run, None)
-
-    standing, reused = _agreed(STAGES[name](job), ranks, again)
+    require_inputs(
+        name,
+        job,
+        (lambda missing: _run(missing, ranks, flow_run, None)) if with_inputs else None,
+        lambda missing: f"Run: {job.command(missing)}\nOr run all that is missing: {job.command(name)} --with-inputs",
+        ranks,
+    )
+    standing, reused = _look_up(STAGES[name](job), ranks, again)
     artifact = standing.artifact
     assert artifact is not None
     if not reused:
@@ -163,23 +176,23 @@ def run_stage(
     elif ranks.first:
         artifact.check()
         log.info("%s: reusing %s", name, artifact.folder)
-        deliver(job, artifact)
+        send_pending(job, artifact)
     summary = standing.stage.summary(artifact) if ranks.first and standing.finished else ""
     return Outcome(name, "reused" if reused else "ran", str(artifact.folder), summary)
 
 
-def _agreed(stage: Stage, ranks: Ranks, again: bool = False) -> tuple[Standing, bool]:
+def _look_up(stage: Stage, ranks: Ranks | None, again: bool = False) -> tuple[Standing, bool]:
     """Where the stage stands and whether it is finished, as the first rank sees it: another's view may be stale."""
     view = None
-    if ranks.first:
+    if ranks is None or ranks.first:
         standing = standings(stage.job, stage.name, again)[stage.name]
         if finished := standing.finished:
             assert standing.artifact is not None
             stage.refresh(standing.artifact)
         view = standing.inputs, standing.waits_for, standing.artifact, standing.relatives, finished
-    agreed = ranks.broadcast(view)
-    assert agreed is not None
-    return Standing(stage, *agreed[:-1]), agreed[-1]
+    view = ranks.broadcast(view) if ranks else view
+    assert view is not None
+    return Standing(stage, *view[:-1]), view[-1]
 
 
 def _run(standing: Standing, ranks: Ranks, flow_run: FlowRun | None, shards: range | None) -> None:
@@ -196,19 +209,19 @@ def _run(standing: Standing, ranks: Ranks, flow_run: FlowRun | None, shards: ran
             tracker = stack.enter_context(track(stage.job, artifact, standing.inputs, flow_run))
         ranks.wait()
         if not ranks.first:
-            _wait_to_see(standing)
+            _wait_for_inputs(standing)
         try:
             stage.run(Work(artifact, standing.inputs, ranks, tracker, shards, standing.relatives))
         except KeyboardInterrupt:
             log.info("%s: interrupted. Finished work is kept.", stage.name)
             raise
         except torch.OutOfMemoryError:
-            remedy = SMALLER.get(stage.name, "Lower compute.micro_batch, or set compute.recompute=true")
+            remedy = OUT_OF_MEMORY_ADVICE.get(stage.name, "Lower compute.micro_batch, or set compute.recompute=true")
             raise PipelineError(f"{stage.name} ran out of GPU memory. {remedy}, and run it again to go on.") from None
     ranks.wait()
 
 
-def _wait_to_see(standing: Standing) -> None:
+def _wait_for_inputs(standing: Standing) -> None:
     deadline = time.monotonic() + SHARED_DISK_LAG
     for source in standing.inputs.values():
         while not ((manifest := source.manifest()) and manifest.digest):

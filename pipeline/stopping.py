@@ -36,5 +36,5 @@ def stop_requests() -> Iterator[StopRequest]:
             if threading.current_thread() is threading.main_thread() and signal.getsignal(number) != signal.SIG_IGN:
                 stack.callback(signal.signal, number, signal.signal(number, request.take))
         yield request
-    if request.asked:  # it came after the last look
+    if request.asked:  # the signal came after the last check
         raise request.ending()

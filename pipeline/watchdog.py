@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 BEATS = 20
 """Heartbeats in one time-out. They are counted in place of seconds, so that a job which is suspended whole lives on."""
 
-SLOW = 4
+SLOW_FACTOR = 4
 """Time-outs allowed for the first step, which compiles, and for a rank that comes late, as while S3 is down."""
 
 
@@ -43,7 +43,7 @@ _running: "Watchdog | None" = None
 
 
 def watchdog(timeout: float) -> "Watchdog":
-    """The process has one, as it has one process group. The first call starts it."""
+    """This process's only watchdog, which the first call starts."""
     global _running
     _running = _running or Watchdog(timeout)
     _running.timeout = timeout
@@ -134,7 +134,7 @@ class Watchdog:
         if silent[self.rank] < BEATS // 2 and max(silent.values(), default=0) > BEATS:
             lost = [rank for rank, beats in silent.items() if beats > BEATS // 2]
             return f"No answer for {self.timeout:g} s from {named(lost)}"
-        allowed = 1 if all(beat.in_step and beat.warm for beat in seen) else SLOW
+        allowed = 1 if all(beat.in_step and beat.warm for beat in seen) else SLOW_FACTOR
         if stalled <= BEATS * allowed or max(silent.values()) > BEATS // 2:
             return None
         furthest = max(beat.progress for beat in seen)

@@ -11,7 +11,7 @@ from ..storage.scratch import is_full_disk
 from . import bench, model_commands, stages, sweep, workdir
 
 app = typer.Typer(
-    help="Distil a 50-step image generator into one that draws patch by patch in 5, 4, 3 and 2 steps.",
+    help="Distil a 50-step image generator into one that samples patch by patch in 5, 4, 3 and 2 steps.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -22,7 +22,7 @@ for group in (stages, sweep, workdir, model_commands, bench):
     app.add_typer(group.app)
 
 
-class _Lines(logging.Handler):
+class _StderrHandler(logging.Handler):
     """Looks `sys.stderr` up for every line: a progress bar replaces it, to keep the lines above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -31,7 +31,7 @@ class _Lines(logging.Handler):
 
 
 def main() -> None:
-    handler = _Lines()
+    handler = _StderrHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     log = logging.getLogger("xyzflow")
     log.addHandler(handler)

@@ -1,27 +1,19 @@
 """Commands that do the work."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
 from ..pipeline.errors import PipelineError
+from ..pipeline.stages import DESCRIPTIONS
 from .options import ConfigName, Overrides, WorkdirOption
 
 app = typer.Typer()
 
 WithInputs = Annotated[bool, Option("--with-inputs", help="First run the missing stages that this one needs.")]
 Again = Annotated[bool, Option("--again", help="Make a finished stage anew, in a new folder.")]
-
-HELP = {
-    "prepare": "Put real images into shards.",
-    "teacher": "Train a teacher, or take the one in teacher.source.",
-    "generate": "Store the teacher's trajectories.",
-    "distill": "Train the student on the trajectories.",
-    "adversarial": "Fine-tune the student against real data.",
-    "evaluate": "Compare the teacher and the students.",
-}
 
 
 @app.command()
@@ -36,21 +28,22 @@ def run(config: ConfigName, workdir: WorkdirOption, overrides: Overrides = None)
     print(run_pipeline(config, workdir, overrides or [])[-1].summary)
 
 
-def _run_stage(
-    name: str,
-    config: str,
-    workdir: str,
-    overrides: list[str] | None,
-    with_inputs: bool,
-    again: bool,
-    shards: range | None = None,
-) -> None:
+def _shard_range(text: str | None) -> range | None:
+    if text is None:
+        return None
+    ends = re.fullmatch(r"(\d+):(\d+)", text)
+    if not (ends and int(ends[1]) < int(ends[2])):
+        raise PipelineError(f"--shards takes a rising range such as 0:100, not {text!r}.")
+    return range(int(ends[1]), int(ends[2]))
+
+
+def _run_stage(name: str, config: str, workdir: str, overrides: list[str] | None, **options: Any) -> None:
     from ..pipeline.job import Job
 
     job = Job.open(config, workdir, overrides or ())
     from ..pipeline.runner import run_stage
 
-    if summary := run_stage(name, job, with_inputs=with_inputs, again=again, shards=shards).summary:
+    if summary := run_stage(name, job, **options).summary:
         print(summary)
 
 
@@ -62,11 +55,9 @@ def generate(
     again: Again = False,
     shards: Annotated[str | None, Option(metavar="A:B", help="Make only the shards from A up to, not with, B.")] = None,
 ) -> None:
-    span = re.fullmatch(r"(\d+):(\d+)", shards or "")
-    if shards is not None and not (span and int(span[1]) < int(span[2])):
-        raise PipelineError(f"--shards takes a rising range such as 0:100, not {shards!r}.")
-    chosen = range(int(span[1]), int(span[2])) if span else None
-    _run_stage("generate", config, workdir, overrides, with_inputs, again, chosen)
+    _run_stage(
+        "generate", config, workdir, overrides, with_inputs=with_inputs, again=again, shards=_shard_range(shards)
+    )
 
 
 def _register(name: str) -> None:
@@ -77,12 +68,12 @@ def _register(name: str) -> None:
         with_inputs: WithInputs = False,
         again: Again = False,
     ) -> None:
-        _run_stage(name, config, workdir, overrides, with_inputs, again)
+        _run_stage(name, config, workdir, overrides, with_inputs=with_inputs, again=again)
 
-    app.command(name, help=HELP[name])(generate if name == "generate" else command)
+    app.command(name, help=DESCRIPTIONS[name])(generate if name == "generate" else command)
 
 
-for _name in HELP:
+for _name in DESCRIPTIONS:
     _register(_name)
 
 

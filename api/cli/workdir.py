@@ -8,8 +8,8 @@ import typer
 from typer import Argument, Option
 
 from ..pipeline.errors import PipelineError
+from ..pipeline.stages import DESCRIPTIONS
 from .options import ConfigName, Overrides, Seeds, WorkdirArgument, WorkdirOption
-from .stages import HELP
 
 app = typer.Typer()
 
@@ -39,7 +39,7 @@ def status(workdir: WorkdirArgument, as_json: Annotated[bool, Option("--json", h
     place = Workdir(workdir)
     if not place.folder.exists():
         raise PipelineError(f"{place} does not exist. Give the --workdir of a run.")
-    artifacts = [artifact for artifact in place.artifacts() if artifact.stage in (*HELP, "sweep")]
+    artifacts = [artifact for artifact in place.artifacts() if artifact.stage in (*DESCRIPTIONS, "sweep")]
     rows = [artifact.status() for artifact in artifacts]
     if as_json:
         keys = ("stage", "state", "path", "done", "total")

@@ -1,23 +1,27 @@
 """MLflow: a run per stage.
 
-A stage never talks to MLflow. Its tracker posts to an outbox in the work directory, and a sender thread empties that
-whenever the server answers. MLflow is imported only once there is something to send.
+A stage never talks to MLflow. Its tracker writes to an outbox, a queue of files in the work directory, and a sender
+thread empties that whenever the server answers. MLflow is imported only once there is something to send.
 """
+
+from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...storage.artifacts import WORK, Artifact
 from ...storage.leases import Lease
-from ..job import Job
 from .forgetting import forget
 from .outbox import RUN, STATUS, Outbox
 from .sender import connect
 from .stage_sender import StageSender
 from .tracker import Recorder, Tracker
 
-__all__ = ["FlowRun", "Tracker", "connect", "deliver", "forget", "track"]
+if TYPE_CHECKING:  # the MLflow UI imports this package, and needs no torch
+    from ..job import Job
+
+__all__ = ["FlowRun", "Tracker", "connect", "forget", "send_pending", "track"]
 
 
 class FlowRun(NamedTuple):
@@ -31,7 +35,7 @@ class FlowRun(NamedTuple):
 def track(
     job: Job, artifact: Artifact, inputs: dict[str, Artifact], flow_run: FlowRun | None, options: Sequence[str] = ()
 ) -> Iterator[Tracker]:
-    """For use inside `artifact.working`. `options` are those of its command, beyond the job's."""
+    """Records the block as the artifact's run. Use it inside `artifact.working`. `options` go in the run's command."""
     outbox = Outbox.of(job.workdir, artifact)
     recorder = Recorder(outbox)
     sender = StageSender(outbox, inputs.values())
@@ -55,7 +59,7 @@ def track(
     sender.finish()
 
 
-def deliver(job: Job, artifact: Artifact) -> None:
+def send_pending(job: Job, artifact: Artifact) -> None:
     """Send what a finished stage could not, because the server was down or the process was killed."""
     outbox, manifest = Outbox.of(job.workdir, artifact), artifact.manifest()
     left_open = manifest is not None and RUN in manifest.info and manifest.info.get(STATUS) != "FINISHED"

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def log_benchmark(results: Path, parameters: dict[str, str], metrics: dict[str, float]) -> None:
-    """To the server that the environment names, or else to the store beside `results`."""
+    """Logs to the server that the environment names, or else to the store beside `results`."""
     try:
         with connected(Workdir(results.parent)) as uri:
             import mlflow

@@ -52,13 +52,13 @@ class Embedded:
         return _uri(self.database)
 
     def uri_for_reading(self, **options: str) -> str:
-        """MLflow migrates a database as it opens it. Through this URI it cannot."""
+        """A read-only URI, since MLflow otherwise migrates a database as it opens it."""
         from sqlalchemy import URL
 
         query = {"uri": "true", "mode": "ro", **options}
         return URL.create("sqlite+pysqlite", database=self.database.as_uri(), query=query).render_as_string()
 
-    def step_aside(self) -> None:
+    def avoid_users_store(self) -> None:
         """Take another folder if the usual one holds a store that XYZFlow did not make."""
         usual, aside = self.folder, self.workdir.folder / ASIDE
         if not aside.is_local or aside.exists():
@@ -86,10 +86,10 @@ class Embedded:
             return used or (self.folder / WRITER / LEASES).is_dir()
 
     def open(self) -> str:
-        """Its tracking URI, once it exists and this process knows where its files are."""
+        """Creates the store if need be, tells this process where its files are, and returns its tracking URI."""
         from .moved import follow
 
-        self.step_aside()
+        self.avoid_users_store()
         with in_turn(Folder(self.folder), "database"):
             try:
                 if not self.database.exists():
@@ -101,7 +101,7 @@ class Embedded:
         return self.uri
 
     def _create(self) -> None:
-        """Under another name, since a migration that is killed half way leaves a database that nothing can open."""
+        """Builds the database under another name, since nothing can open one whose migration was killed."""
         from mlflow.entities import ExperimentTag
         from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
@@ -131,7 +131,7 @@ def _is_untagged_but_ours(store: SqlAlchemyStore) -> bool:
 
 
 def import_mlflow() -> None:
-    """For the main thread: two threads that import pandas at once can each get half of it."""
+    """Call it on the main thread: two threads that import pandas at once can each get half of it."""
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
     from . import mlflow_run  # noqa: F401

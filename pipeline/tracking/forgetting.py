@@ -1,4 +1,4 @@
-"""Frees what the work directory's own MLflow store holds of an artifact that is being deleted."""
+"""Frees what the work directory's own MLflow store holds of an artifact that is being deleted. Its runs stay."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from ...storage.artifacts import Artifact, Workdir
 from ...storage.folder import Folder
 from .embedded import Embedded, import_mlflow
 from .outbox import IDENTITY, Outbox, identity
-from .paging import every
 from .redaction import redacted
 from .writer import Writer
 
@@ -20,11 +19,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_WRAPPING = ("MLmodel", "conda.yaml", "python_env.yaml", "requirements.txt")  # what MLflow adds to a model's files
+_MLFLOW_FILES = ("MLmodel", "conda.yaml", "python_env.yaml", "requirements.txt")  # what MLflow adds to a model's files
 
 
 def forget(workdir: Workdir, artifact: Artifact) -> None:
-    """Call it while the manifest is still there. Runs, curves, pictures and registered models stay. Never fails."""
+    """Deletes unsent records and unregistered model copies, and never raises. Call it while the manifest exists."""
     try:
         Outbox.of(workdir, artifact).discard()
         _delete_models(Embedded(workdir), artifact)
@@ -48,7 +47,7 @@ def _delete_models(store: Embedded, artifact: Artifact) -> None:
     models = [it for it in _unregistered(MlflowClient(uri, uri), artifact) if it.artifact_location.startswith(root)]
     for model in models:
         folder = Folder(store.artifacts) / model.artifact_location.removeprefix(root)
-        for name in (*manifest.files, *_WRAPPING):
+        for name in (*manifest.files, *_MLFLOW_FILES):
             folder.remove(name)
         for path in sorted([folder.path.parent, *folder.path.parent.rglob("*")], reverse=True):
             with suppress(OSError):  # it holds a file of the user's
@@ -65,13 +64,15 @@ def _unregistered(client: MlflowClient, artifact: Artifact) -> list[LoggedModel]
     """The models that the artifact's runs logged, less those that a version in the registry may point to."""
     from mlflow.entities import ViewType
 
-    experiments = [it.experiment_id for it in every(client.search_experiments, ViewType.ALL)]
-    runs = every(client.search_runs, experiments, f"tags.`{IDENTITY}` = '{identity(artifact)}'", ViewType.ALL)
-    sources = " ".join(f"{it.source} {it.run_id} {it.model_id}" for it in every(client.search_model_versions))
+    from .mlflow_run import all_pages
+
+    experiments = [it.experiment_id for it in all_pages(client.search_experiments, ViewType.ALL)]
+    runs = all_pages(client.search_runs, experiments, f"tags.`{IDENTITY}` = '{identity(artifact)}'", ViewType.ALL)
+    sources = " ".join(f"{it.source} {it.run_id} {it.model_id}" for it in all_pages(client.search_model_versions))
     return [
         model
         for run in runs
-        for model in every(client.search_logged_models, experiments, f"source_run_id = '{run.info.run_id}'")
+        for model in all_pages(client.search_logged_models, experiments, f"source_run_id = '{run.info.run_id}'")
         if model.name == artifact.stage and "digest" in model.tags
         if model.model_id not in sources and run.info.run_id not in sources
     ]

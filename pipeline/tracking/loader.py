@@ -8,7 +8,7 @@ from ...models.fast.hardware import best_device
 from ...models.model import Model
 
 
-class Sampler:
+class PyfuncModel:
     def __init__(self, model: Model) -> None:
         self.model = model
 
@@ -20,5 +20,5 @@ class Sampler:
         return self.model
 
 
-def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> Sampler:
-    return Sampler(Model.load(path, (model_config or {}).get("trust_remote_code") is True).to(best_device()))
+def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> PyfuncModel:
+    return PyfuncModel(Model.load(path, (model_config or {}).get("trust_remote_code") is True).to(best_device()))

@@ -63,7 +63,7 @@ def log_model(client: MlflowClient, run_id: str, experiment: str, artifact: Arti
 
 @contextmanager
 def _whole_or_absent(copy: Path | None, manifest: Manifest) -> Iterator[None]:
-    """A copy that is cut short would hold on to the last of the disk, where a checkpoint is due next."""
+    """Removes a copy that is cut short, which would take the disk space that the next checkpoint needs."""
     if copy is None:
         yield
         return

@@ -7,7 +7,9 @@ import re
 import secrets
 import textwrap
 from base64 import b64decode
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from mlflow import MlflowClient, entities
 from mlflow.entities import Metric, Param, RunTag
@@ -19,7 +21,6 @@ from ...storage.scratch import scratch
 from .logged_model import log_model
 from .moved import experiment_location
 from .outbox import IDENTITY, RUN, STATUS, Event, identity
-from .paging import every
 from .redaction import redacted
 
 log = logging.getLogger(__name__)
@@ -146,7 +147,7 @@ class Run:
                 self.client.log_artifact(run_id or self.id, str(path))
 
     def _child(self, event: Event) -> None:
-        for earlier in every(self.client.search_runs, [self.experiment], f"tags.`{PARENT}` = '{self.id}'"):
+        for earlier in all_pages(self.client.search_runs, [self.experiment], f"tags.`{PARENT}` = '{self.id}'"):
             if earlier.info.run_name == event["name"]:
                 self.client.delete_run(earlier.info.run_id)
         inherited = self.client.get_run(self.id).data.tags
@@ -174,7 +175,7 @@ class Run:
 
 
 def experiment_id(client: MlflowClient, name: str) -> str:
-    """Of the experiment with that name, which is made or restored if need be."""
+    """The id of the experiment with that name, which is created or restored if need be."""
     found = client.get_experiment_by_name(name)
     if found is None:
         try:
@@ -188,6 +189,16 @@ def experiment_id(client: MlflowClient, name: str) -> str:
     return found.experiment_id
 
 
+def all_pages(search: Callable[..., Any], *arguments: Any, **options: Any) -> list[Any]:
+    """All the results of one of the client's `search_` methods."""
+    page = search(*arguments, **options)
+    found = list(page)
+    while page.token:
+        page = search(*arguments, **options, page_token=page.token)
+        found += page
+    return found
+
+
 def _key(name: str) -> str:
     """MLflow refuses other characters, and names that read as a path out of a folder."""
     return re.sub(r"[^\w\-. :/]|\.\.|//|^[./]|[./]$", "_", name[:250])
@@ -199,5 +210,5 @@ def _parameters(values: dict[str, str]) -> list[Param]:
 
 
 def _verbatim(text: str) -> str:
-    """As a Markdown code block, which no content can close."""
+    """The text as an indented Markdown code block, which no content can close."""
     return textwrap.indent(text[:1500], "    ")

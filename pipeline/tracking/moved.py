@@ -16,19 +16,19 @@ _roots: dict[str, tuple[str, str]] = {}  # by tracking URI: the root that the da
 
 
 def recorded_root(uri: str) -> str:
-    """With its last slash."""
+    """The folder of files that the database names, as a URI that ends in a slash."""
     return mlflow.MlflowClient(uri).get_experiment("0").artifact_location.removesuffix("0")
 
 
 def follow(uri: str, artifacts: Path) -> tuple[str, str]:
-    """From now on, this process finds the files of the store at `uri` in `artifacts`. Gives both roots."""
+    """Makes this process look in `artifacts` for the store's files. Returns the recorded root and the real one."""
     _roots[uri] = recorded_root(uri), f"{artifacts.as_uri()}/"
     get_registered_artifact_repositories()["file"] = _Repository  # type: ignore[assignment]
     return _roots[uri]
 
 
 def experiment_location(uri: str, name: str) -> str | None:
-    """For a new experiment of an embedded store, whose files MLflow would put in the current folder."""
+    """Where a new experiment of an embedded store keeps its files. MLflow would use the current folder."""
     return _roots[uri][0] + content_hash(name)[:KEY_LENGTH] if uri in _roots else None
 
 

@@ -38,12 +38,12 @@ class Outbox:
         self.workdir, self.artifact, self.embedded = workdir, artifact, embedded
         self._name = f"{artifact.stage}-{artifact.key}"
         self._events: list[Event] = []
-        self._posting = threading.Lock()
+        self._flushing = threading.Lock()
         self._failing = False
 
     @staticmethod
     def of(workdir: Workdir, artifact: Artifact, embedded: bool | None = None) -> "Outbox":
-        """For the store that the environment names, unless `embedded` says which."""
+        """The artifact's outbox. It is for the embedded store if no server is set, unless `embedded` says otherwise."""
         embedded = not server() if embedded is None else embedded
         return (KeptOutbox if embedded and not workdir.folder.is_local else Outbox)(workdir, artifact, embedded)
 
@@ -52,11 +52,12 @@ class Outbox:
         return records_folder(self.workdir) / OUTBOX / self._name
 
     def add(self, kind: str, **content: Any) -> None:
-        """In memory until the next `post`."""
+        """The event stays in memory until the next `flush`."""
         self._events.append({"kind": kind, "time": time.time_ns() // 1_000_000, **content})
 
-    def post(self) -> None:
-        with self._posting:
+    def flush(self) -> None:
+        """Writes the events in memory as one batch."""
+        with self._flushing:
             events = self._events[:]
             if not events:
                 return
@@ -72,14 +73,14 @@ class Outbox:
                 self._failing = False
 
     def batches(self) -> list[str]:
-        """Those still to be sent, oldest first."""
+        """The batches still to be sent, oldest first."""
         return self._all()
 
     def read(self, batch: str) -> list[Event]:
         return self._document(batch).get("events", [])
 
     def experiment(self, batch: str) -> str:
-        """The one that the process which wrote this batch asked for."""
+        """The experiment that the process which wrote this batch asked for."""
         return self._document(batch).get("experiment") or experiment_name()
 
     def mark_sent(self, batch: str) -> None:

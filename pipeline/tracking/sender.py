@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 INTERVAL = 3.0  # seconds between rounds
-HURRIED = 5.0  # for all that is left, when a command is interrupted
+INTERRUPT_TIMEOUT = 5.0  # seconds to send all that is left, when a command is interrupted
 
 
 class Sender:
@@ -134,7 +134,7 @@ def collecting(workdir: Workdir) -> Iterator[None]:
                     sender.send(outbox)
             ended.wait(INTERVAL if workdir.folder.is_local else 10 * INTERVAL)  # a round lists every outbox
 
-    with Writer(sender.store).insisting():
+    with Writer(sender.store).taking_over():
         sender.uri = sender.store.open()
         thread = threading.Thread(target=rounds, name="mlflow sender", daemon=True)
         thread.start()
@@ -142,4 +142,4 @@ def collecting(workdir: Workdir) -> Iterator[None]:
             yield
         finally:
             ended.set()
-            thread.join(HURRIED)
+            thread.join(INTERRUPT_TIMEOUT)

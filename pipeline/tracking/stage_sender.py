@@ -12,12 +12,12 @@ from ...storage.artifacts import Artifact
 from .embedded import import_mlflow
 from .outbox import Outbox, waiting
 from .places import server
-from .sender import HURRIED, INTERVAL, Sender
+from .sender import INTERRUPT_TIMEOUT, INTERVAL, Sender
 from .writer import Writer
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 15.0  # for a silent server or another machine, when a stage ends
+FINISH_TIMEOUT = 15.0  # seconds that an ending stage waits for a silent server or another machine
 
 _jitter = random.SystemRandom()
 
@@ -35,7 +35,7 @@ class StageSender:
         self._thread = threading.Thread(target=self._rounds, name="mlflow sender", daemon=True)
 
     def connect(self) -> bool:
-        """Whether records can be sent now. The first call is for the main thread, and comes before the first post."""
+        """Whether records can be sent now. The first call is for the main thread, and comes before any flush."""
         sender = self._sender
         with sender.reporting():
             import_mlflow()
@@ -53,11 +53,11 @@ class StageSender:
 
     def finish(self, hurried: bool = False) -> None:
         """Wait for the last round, for as long as it takes if the store answers: a model may be gigabytes."""
-        self._outbox.post()
+        self._outbox.flush()
         self._sender.answered.clear()
         self._finishing.set()
         if self._thread.is_alive():
-            self._thread.join(HURRIED if hurried else PATIENCE)
+            self._thread.join(INTERRUPT_TIMEOUT if hurried else FINISH_TIMEOUT)
         if self._thread.is_alive() and self._sender.answered.is_set() and not hurried:
             self._thread.join()
         stage = self._outbox.artifact.stage
@@ -72,7 +72,7 @@ class StageSender:
                 self._round(last=False)
                 self._finishing.wait(INTERVAL)
             # The writer may be ending too, and have looked for the last time.
-            deadline = time.monotonic() + PATIENCE + INTERVAL
+            deadline = time.monotonic() + FINISH_TIMEOUT + INTERVAL
             while self._round(last=True) and time.monotonic() < deadline:
                 time.sleep(_jitter.uniform(0.1, 0.5))
         finally:
@@ -80,8 +80,8 @@ class StageSender:
                 self._writer.release()
 
     def _round(self, last: bool) -> bool:
-        """Whether the stage's records are left waiting for another machine."""
-        self._outbox.post()
+        """Sends all it can, and returns whether the stage's records are left waiting for another machine."""
+        self._outbox.flush()
         if not self.connect():
             return bool(self._rival and self._outbox.batches())
         for outbox in self._others():

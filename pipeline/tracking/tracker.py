@@ -1,19 +1,23 @@
-"""What a stage may record."""
+"""The metrics, images and files that a stage records."""
+
+from __future__ import annotations
 
 import io
 import json
 from base64 import b64encode
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from PIL.Image import Image
 from ruamel.yaml import YAML
 
 from ...storage.artifacts import Artifact
-from ..job import Job
 from .outbox import Outbox, identity
 from .redaction import redacted
+
+if TYPE_CHECKING:
+    from ..job import Job
 
 
 class Tracker:
@@ -26,15 +30,12 @@ class Tracker:
 
     def file(self, path: Path) -> None: ...
 
-    def model(self, folder: Path) -> None:
-        """A finished MODEL. The run takes it from the finished artifact, where it outlives `folder` and any outage."""
-
     def child(self, name: str, parameters: Mapping[str, object], metrics: dict[str, float], files: list[Path]) -> None:
-        """An evaluated model, as a nested run."""
+        """Records an evaluated model as a nested run."""
 
 
 class Recorder(Tracker):
-    """Metrics wait in memory for the sender's next round. All else is rare, and is posted at once."""
+    """Metrics wait in memory for the sender's next round. All else is rare, and is saved at once."""
 
     def __init__(self, outbox: Outbox) -> None:
         self._outbox = outbox
@@ -46,7 +47,7 @@ class Recorder(Tracker):
         writer.width = 1 << 20  # a credential folded over two lines would not be recognised
         writer.dump(job.config.model_dump(mode="json"), config)
         artifact, (flow_id, flow_url) = self._outbox.artifact, flow_run or (None, None)
-        self._post(
+        self._save(
             "start",
             parameters=dict(_flat(artifact.settings)),
             config=redacted(config.getvalue()),
@@ -63,22 +64,22 @@ class Recorder(Tracker):
     def image(self, name: str, image: Image, step: int = 0) -> None:
         png = io.BytesIO()
         image.save(png, "PNG")
-        self._post("image", name=name, step=int(step), png=b64encode(png.getvalue()).decode())
+        self._save("image", name=name, step=int(step), png=b64encode(png.getvalue()).decode())
 
     def file(self, path: Path) -> None:
-        self._post("files", files=_encoded([path]))
+        self._save("files", files=_encoded([path]))
 
     def child(self, name: str, parameters: Mapping[str, object], metrics: dict[str, float], files: list[Path]) -> None:
-        self._post(
+        self._save(
             "child", name=name, parameters=dict(_flat(parameters)), values=_floats(metrics), files=_encoded(files)
         )
 
     def end(self, status: str, cause: str = "") -> None:
-        self._post("end", status=status, cause=redacted(cause))
+        self._save("end", status=status, cause=redacted(cause))
 
-    def _post(self, kind: str, **content: Any) -> None:
+    def _save(self, kind: str, **content: Any) -> None:
         self._outbox.add(kind, **content)
-        self._outbox.post()
+        self._outbox.flush()
 
 
 def _floats(values: Mapping[str, float]) -> dict[str, float]:

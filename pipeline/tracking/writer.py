@@ -11,21 +11,21 @@ from ...storage.folder import Folder
 from ...storage.leases import LEASES, Lease
 from .embedded import WRITER, Embedded
 
-HANDOVER = 60.0  # seconds that another machine gets to finish what it is sending
+HANDOVER_TIMEOUT = 60.0  # seconds that another machine gets to finish what it is sending
 
 
 class Writer:
     """A lease that the processes of one machine share. It ends with them, and then any machine may take it."""
 
     def __init__(self, store: Embedded) -> None:
-        store.step_aside()
+        store.avoid_users_store()
         self._store, self._host = store, socket.gethostname()
         self._folder = Folder(store.folder / WRITER)
         self._lease = Lease(self._folder, self._host, shared=True)
         self._held = False
 
     def acquire(self) -> str | None:
-        """Take or keep the lease and return None, or return who has it. Gives way to a machine that insists."""
+        """Take or keep the lease and return None, or return who has it. Yields to a machine that is taking over."""
         if not self._held and not self._rival():
             self._announce()
         if rival := self._rival():
@@ -34,11 +34,11 @@ class Writer:
         return None if self._held else self.acquire()
 
     @contextmanager
-    def insisting(self) -> Iterator[None]:
+    def taking_over(self) -> Iterator[None]:
         """Take the lease from a stage on another machine, and hold it for the block."""
         self._announce()
         try:
-            deadline = time.monotonic() + HANDOVER
+            deadline = time.monotonic() + HANDOVER_TIMEOUT
             while rival := self._rival():
                 if time.monotonic() > deadline:
                     raise StorageError(

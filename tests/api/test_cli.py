@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from xyzflow.cli import app
 from xyzflow.models.errors import ModelError
 from xyzflow.pipeline.errors import PipelineError
+from xyzflow.pipeline.job import Job
 from xyzflow.storage.errors import StorageError
 
 
@@ -92,6 +93,12 @@ def test_help_and_status_import_nothing_heavy(trained):
         assert result.returncode == 0
         assert "typer" in imported
         assert not imported & {"torch", "numpy", "zarr", "mlflow", "prefect", "diffusers"}
+
+
+def test_a_printed_command_leaves_out_only_the_overrides_that_later_ones_replace(tmp_path):
+    kept = ["distill={steps: 7}", "distill={lr: 0.5}", "distill=", "compute.fan_out=1"]
+    job = Job.open("smoke", str(tmp_path), ["compute.fan_out=2", *kept])
+    assert job.arguments()[4::2] == kept and Job.open("smoke", str(tmp_path), kept).config == job.config
 
 
 def test_status_tells_two_runs_of_a_stage_apart(trained):

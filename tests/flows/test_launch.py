@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -42,6 +43,7 @@ def ranks():
 
 
 def test_two_processes_on_loopback_train_the_weights_of_one(workdir, tmp_path):
+    copy = shutil.copytree(workdir, tmp_path / "alone")
     listening, done = set(), threading.Event()
 
     def watch():
@@ -60,10 +62,10 @@ def test_two_processes_on_loopback_train_the_weights_of_one(workdir, tmp_path):
     outcome = launch("teacher", two(workdir))
     done.set()
     assert [address for _, address in listening] == ["127.0.0.1"] * 2
-    alone = run_stage("teacher", Job.open("smoke", str(tmp_path), ON_CPU), with_inputs=True)
+    alone = run_stage("teacher", Job.open("smoke", str(copy), ON_CPU))
     weights = [load_file(Path(it.path, "model.safetensors")) for it in (outcome, alone)]
     torch.testing.assert_close(*weights, atol=2e-3, rtol=0)
-    assert (outcome.action, launch("teacher", two(workdir)).action) == ("ran", "reused")
+    assert (outcome.action, alone.action, launch("teacher", two(workdir)).action) == ("ran", "ran", "reused")
 
 
 @pytest.mark.slow
@@ -138,8 +140,8 @@ def test_the_grace_period_decides_whether_a_slow_checkpoint_is_finished(
 
 def test_an_orphan_is_killed_after_its_own_grace_period(tmp_path):
     (tmp_path / "deaf.py").write_text(
-        "import signal, time\nfrom xyzflow.flows.tether import allow\n"
-        "signal.signal(signal.SIGTERM, signal.SIG_IGN)\nallow(0.2)\nprint(flush=True)\ntime.sleep(20)"
+        "import signal, time\nfrom xyzflow.flows.tether import set_grace_period\n"
+        "signal.signal(signal.SIGTERM, signal.SIG_IGN)\nset_grace_period(0.2)\nprint(flush=True)\ntime.sleep(20)"
     )
     parent = (
         "import os, sys; os.fork() or os.execv(sys.executable, [*sys.argv[1:4], str(os.getppid()), 'deaf']); input()"
@@ -153,8 +155,8 @@ def test_an_orphan_is_killed_after_its_own_grace_period(tmp_path):
     assert time.monotonic() - started < 10
 
 
-def test_the_ranks_wait_at_their_meeting_place_as_long_as_in_a_collective(tmp_path):
-    assert rank_module.meeting_place(tmp_path, 1).timeout == COLLECTIVE_TIMEOUT
+def test_the_ranks_wait_at_the_rendezvous_as_long_as_in_a_collective(tmp_path):
+    assert rank_module.rendezvous_store(tmp_path, 1).timeout == COLLECTIVE_TIMEOUT
 
 
 def test_a_full_temporary_folder_is_named(workdir, monkeypatch):
@@ -169,7 +171,7 @@ def test_a_full_temporary_folder_is_named(workdir, monkeypatch):
 
 def test_a_full_disk_in_a_rank_is_reported_without_a_traceback(workdir, tmp_path, monkeypatch):
     (tmp_path / "request.json").write_text(json.dumps({"job": ["smoke", workdir, ON_CPU], "gpu": False}))
-    monkeypatch.setattr(rank_module, "meeting_place", lambda *_: Path("/dev/full").write_text("x"))
+    monkeypatch.setattr(rank_module, "rendezvous_store", lambda *_: Path("/dev/full").write_text("x"))
     monkeypatch.setattr(rank_module.logging, "getLogger", rank_module.logging.Logger)
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "1")

@@ -26,10 +26,10 @@ from xyzflow.models.networks.transformer import Size, Transformer
 from xyzflow.models.schedule import Schedule
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.job import Job
-from xyzflow.pipeline.tracking import FlowRun, deliver, forget, outbox, sender, stage_sender, track, writer
+from xyzflow.pipeline.tracking import FlowRun, forget, outbox, send_pending, sender, stage_sender, track, writer
 from xyzflow.pipeline.tracking.embedded import Embedded
+from xyzflow.pipeline.tracking.mlflow_run import all_pages
 from xyzflow.pipeline.tracking.outbox import Outbox
-from xyzflow.pipeline.tracking.paging import every
 from xyzflow.pipeline.tracking.redaction import redacted
 from xyzflow.pipeline.tracking.sender import collecting
 from xyzflow.pipeline.tracking.writer import Writer
@@ -181,7 +181,7 @@ def test_forgetting_frees_the_weights_but_no_registered_model_curve_or_file_of_t
     mlflow.register_model(f"models:/{registered}", "student")
     (notes := store / "1" / "models" / old / "artifacts" / "notes.txt").write_text("mine")
     (unsent := Outbox.of(job.workdir, artifacts[0])).add("metrics", values={"loss": 2}, step=2)
-    unsent.post()
+    unsent.flush()
 
     for artifact in artifacts[:2]:
         forget(job.workdir, artifact)
@@ -198,13 +198,13 @@ def test_a_stage_killed_just_after_finishing_is_closed_by_the_next_command(job, 
         artifact.finish(tmp_path / "model")
         raise KeyboardInterrupt
     for _ in range(2):
-        deliver(job, artifact)
+        send_pending(job, artifact)
         run = run_of(client, artifact)
         assert run.info.status == "FINISHED" and len(run.outputs.model_outputs) == 1
 
 
 def test_a_silent_server_holds_up_neither_training_nor_its_end(job, monkeypatch):
-    monkeypatch.setattr(stage_sender, "PATIENCE", 0.2)
+    monkeypatch.setattr(stage_sender, "FINISH_TIMEOUT", 0.2)
     artifact = job.workdir.artifact("distill", {})
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
@@ -215,7 +215,7 @@ def test_a_silent_server_holds_up_neither_training_nor_its_end(job, monkeypatch)
         assert Outbox.of(job.workdir, artifact).batches()
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     monkeypatch.undo()
-    deliver(job, artifact)
+    send_pending(job, artifact)
     assert steps(client_of(job), artifact) == list(range(2500))
 
 
@@ -250,8 +250,8 @@ def test_a_server_that_was_down_gets_everything_later_and_no_credentials(job, tm
                 with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
                     break
                 time.sleep(0.2)
-            deliver(job, first)
-            deliver(job, second)
+            send_pending(job, first)
+            send_pending(job, second)
             client = MlflowClient()
             assert steps(client, first) == steps(client, second) == [1]
             run = run_of(client, second)
@@ -333,7 +333,7 @@ def test_another_experiment_keeps_its_files_in_the_store_too(job, tmp_path, monk
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
     """Moves this process to the machine with that name, which has a home folder of its own."""
-    monkeypatch.setattr(stage_sender, "PATIENCE", 0.2)
+    monkeypatch.setattr(stage_sender, "FINISH_TIMEOUT", 0.2)
     for module in (sender, stage_sender):
         monkeypatch.setattr(module, "INTERVAL", 0.05)
 
@@ -363,7 +363,7 @@ def test_records_wait_while_another_machine_writes_and_the_next_writer_sends_the
             elsewhere.finish()
     for_a_server.update()
     (unsent := Outbox.of(job.workdir, for_a_server, embedded=False)).add("metrics", values={"loss": 1}, step=1)
-    unsent.post()
+    unsent.flush()
     machine("third")
     assert store.database.read_bytes() == before
 
@@ -377,7 +377,7 @@ def test_records_wait_while_another_machine_writes_and_the_next_writer_sends_the
     assert unsent.batches()
 
 
-def test_a_stage_gives_way_to_up_on_another_machine_and_a_second_up_is_refused(job, machine, monkeypatch):
+def test_a_stage_yields_to_up_on_another_machine_and_a_second_up_is_refused(job, machine, monkeypatch):
     machine("node")
     artifact = job.workdir.artifact("distill", {})
     with ExitStack() as login, stage(job, artifact) as tracker:
@@ -386,7 +386,7 @@ def test_a_stage_gives_way_to_up_on_another_machine_and_a_second_up_is_refused(j
         tracker.metrics({"loss": 1}, 1)
         until(lambda: "mlflow_run" in artifact.manifest().info and steps(client_of(job), artifact) == [1])
         monkeypatch.setattr(socket, "gethostname", lambda: "other login")
-        monkeypatch.setattr(writer, "HANDOVER", 0)
+        monkeypatch.setattr(writer, "HANDOVER_TIMEOUT", 0)
         with pytest.raises(StorageError, match=r"in use by process \d+ on login"), collecting(job.workdir):
             pass
 
@@ -421,7 +421,7 @@ def test_behind_a_url_any_machine_gets_the_records_of_those_that_are_gone(templa
 def test_searches_are_read_to_their_last_page(job):
     client = client_of(job)
     runs = {client.create_run("1").info.run_id for _ in range(5)}
-    assert {run.info.run_id for run in every(client.search_runs, ["1"], max_results=2)} == runs
+    assert {run.info.run_id for run in all_pages(client.search_runs, ["1"], max_results=2)} == runs
 
 
 SMALL_DISKS = """
@@ -430,7 +430,7 @@ from contextlib import suppress
 from pathlib import Path
 from mlflow import MlflowClient
 from xyzflow.pipeline.job import Job
-from xyzflow.pipeline.tracking import connect, deliver, forget, track
+from xyzflow.pipeline.tracking import connect, send_pending, forget, track
 
 def fill(folder, leaving=0):
     with suppress(OSError):
@@ -450,7 +450,7 @@ with artifact.working(1), track(job, artifact, {}, None):
 (temporary / "filler").unlink()
 fill(disk, leaving=2**19)
 for _ in range(2):
-    deliver(job, artifact)
+    send_pending(job, artifact)
     seen.append(logged())
     (disk / "filler").unlink(missing_ok=True)
 fill(disk)
