@@ -43,9 +43,8 @@ class ImageFolder(Collection):
         return self._listing[index]
 
     def _digest(self, part: int) -> bytes:
-        names = [
-            self._listing[index] for index in range(len(self._listing))[part * _FILES_PER_MEMO :][:_FILES_PER_MEMO]
-        ]
+        indices = range(len(self._listing))[part * _FILES_PER_MEMO :][:_FILES_PER_MEMO]
+        names = [self._listing[index] for index in indices]
 
         def read() -> Memo:
             return {"digest": np.frombuffer(hashlib.sha256(b"".join(self._file_digests(names))).digest(), np.uint8)}
@@ -56,7 +55,7 @@ class ImageFolder(Collection):
         for name in names:
             try:
                 with self._listing.open(name) as file:
-                    digest = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
+                    digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
             except Unreadable:
                 digest = hashlib.sha256()  # as an empty file
             yield digest.digest()
