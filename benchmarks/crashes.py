@@ -3,8 +3,6 @@
 python benchmarks/crashes.py [--kills 50] [--seed 0]
 """
 
-from __future__ import annotations
-
 import argparse
 import multiprocessing
 import os
@@ -52,8 +50,8 @@ def work(stage: str, workdir: str, pipe: Connection) -> None:
         start(self, *arguments)
         pipe.send((self.name, self.done))
 
-    def advanced(self: Progress, count: int = 1, **figures: float) -> None:
-        advance(self, count, **figures)
+    def advanced(self: Progress, count: int = 1, **metrics: float) -> None:
+        advance(self, count, **metrics)
         pipe.send((self.name, self.done))
 
     Progress.__init__, Progress.advance = started, advanced  # type: ignore[method-assign, assignment]
@@ -84,7 +82,7 @@ def attempt(stage: str, workdir: Path, mark: tuple[str, int] | None = None, dela
     return result
 
 
-def batter(stage: str, workdir: Path, unbroken: Attempt, kills: int, chance: random.Random) -> list[Attempt]:
+def kill_repeatedly(stage: str, workdir: Path, unbroken: Attempt, kills: int, chance: random.Random) -> list[Attempt]:
     """Kills fall at random moments of the unbroken run, each found again by the progress made just before it."""
     attempts = []
     for moment in sorted(chance.uniform(0, unbroken.seconds) for _ in range(kills)):
@@ -128,7 +126,7 @@ def main() -> None:
             workdir = Path(tempfile.mkdtemp(dir=scratch))
             for index, stage in enumerate(STAGES):
                 share = -(-(arguments.kills - sum(kills.values())) // (len(STAGES) - index))
-                attempts = batter(stage, workdir, unbroken[stage], share, chance)
+                attempts = kill_repeatedly(stage, workdir, unbroken[stage], share, chance)
                 kills[stage] += sum(each.killed for each in attempts)
                 lost[stage] = max(lost[stage], most_lost(attempts, MODELS if stage == "evaluate" else (stage,)))
             expected = results(Path(scratch, "unbroken"))

@@ -22,14 +22,14 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=3000)
     arguments, device = parser.parse_args(), best_device()
     with tempfile.TemporaryDirectory() as folder:
-        drawn = {}
+        samples = {}
         for dtype in torch.float32, torch.bfloat16, EIGHT_BITS[device.type]:
             model, name = xyzflow.load(arguments.model, device, dtype), str(dtype).removeprefix("torch.")
-            drawn[name] = model.sample([index % len(model.classes) for index in range(arguments.samples)])
-            np.savez(Path(folder, name), drawn[name].expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy())
-            change = (drawn[name].float() - drawn["float32"].float()).square().mean().sqrt()
+            samples[name] = model.sample([index % len(model.classes) for index in range(arguments.samples)])
+            np.savez(Path(folder, name), samples[name].expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy())
+            change = (samples[name].float() - samples["float32"].float()).square().mean().sqrt()
             print(f"{name}: pixels differ from float32's by {change:.2f} of 255, as a root mean square")
-        print(score([str(Path(folder, f"{name}.npz")) for name in drawn], arguments.reference).table())
+        print(score([str(Path(folder, f"{name}.npz")) for name in samples], arguments.reference).table())
 
 
 if __name__ == "__main__":

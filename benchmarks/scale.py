@@ -5,8 +5,6 @@ python benchmarks/scale.py [--count 2500000] [--directory DIR]
 Exits 1 if memory grows by over a fifth with the store, a start takes over 5 s, or a resume replays anything.
 """
 
-from __future__ import annotations
-
 import argparse
 import multiprocessing
 import resource
@@ -46,7 +44,7 @@ def job_of(workdir: str, count: int, steps: int = STEPS) -> Job:
 def stage(name: str, job: Job) -> dict[str, Any]:
     """Run it, noting when its first piece of new work is done, and which trajectories it reads."""
     moments, reads, advance, read = [], [], Progress.advance, TrajectoryStore.read
-    Progress.advance = lambda *given, **figures: (moments.append(time.monotonic()), advance(*given, **figures))[1]
+    Progress.advance = lambda *given, **metrics: (moments.append(time.monotonic()), advance(*given, **metrics))[1]
     TrajectoryStore.read = lambda store, indices: (reads.append(indices), read(store, indices))[1]
     import accelerate  # noqa: F401
 
@@ -64,9 +62,9 @@ def check(job: Job) -> dict[str, Any]:
 
 def measured(function: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
     began = time.monotonic()
-    figures = function(*arguments) | {"seconds": time.monotonic() - began}
+    metrics = function(*arguments) | {"seconds": time.monotonic() - began}
     kilobytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return figures | {"MB": kilobytes / 1000}
+    return metrics | {"MB": kilobytes / 1000}
 
 
 def alone(*call: Any) -> dict[str, Any]:
@@ -95,7 +93,7 @@ def jump_ahead(job: Job) -> None:
 
 
 def measure(workdir: str, count: int) -> tuple[dict[str, float], bool]:
-    """The figures, and whether the late resume read its own batches and no others."""
+    """The metrics, and whether the late resume read its own batches and no others."""
     job, late = job_of(workdir, count), job_of(workdir, count, LATE + 10)
     generate_half(job)
     parts = {"generate, second half": alone(stage, "generate", job), "verify": alone(check, job)}
@@ -109,13 +107,13 @@ def measure(workdir: str, count: int) -> tuple[dict[str, float], bool]:
     held = held_out_count(job.config)
     trained = [indices for indices in resumed["reads"] if indices.min() >= held]
     expected = [held + batch_indices(job.config.seed, LATE + n, 128, count - held) for n in range(11)]  # one is ahead
-    figures = {
+    metrics = {
         f"{name}: {unit}": part[key]
         for name, part in parts.items()
         for key, unit in (("start", "start, s"), ("seconds", "in all, s"), ("MB", "peak, MB"))
         if key in part
     }
-    return figures, np.array_equal(trained, expected)
+    return metrics, np.array_equal(trained, expected)
 
 
 def main() -> None:

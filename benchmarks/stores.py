@@ -3,8 +3,6 @@
 python benchmarks/stores.py [--count N] [--directory DIR]
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys

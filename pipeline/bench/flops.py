@@ -1,4 +1,4 @@
-"""Operations that the mathematics needs, for one sample. What is masked out, padded or recomputed is not counted."""
+"""The FLOPs that one sample needs in theory. What is masked out, padded or recomputed is not counted."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from .workload import Workload
 
 
 class Pass(NamedTuple):
-    weights: int  # products with weights
+    weights: int  # in linear layers
     attention: int
 
     @property
@@ -33,9 +33,9 @@ def forward(size: Size, grid: Grid, blocks: tuple[Block, ...], context: Context)
 def sampling(size: Size, grid: Grid, schedule: Schedule, context: Context) -> int:
     """Blocks that take no step need only their keys and values from the last layer."""
     blocks, width, tokens = context.blocks(schedule), size.width, grid.patch_tokens
-    riding = context.mask(blocks)[[index for index, block in enumerate(blocks) if not block.moves]]
-    spared = 2 * width * len(riding) * tokens * (_after_attention(width) + grid.token_channels)
-    return forward(size, grid, blocks, context).total - spared - 4 * width * int(riding.sum()) * tokens**2
+    context_only = context.mask(blocks)[[index for index, block in enumerate(blocks) if not block.moves]]
+    saved = 2 * width * len(context_only) * tokens * (_after_attention(width) + grid.token_channels)
+    return forward(size, grid, blocks, context).total - saved - 4 * width * int(context_only.sum()) * tokens**2
 
 
 def _after_attention(width: int) -> int:
@@ -61,12 +61,12 @@ def adversarial(work: Workload) -> int:
     features = forward(work.size, grid, tuple(Block(patch, 0, True) for patch in range(grid.patches)), Context())
     layer = 2 * work.size.depth * grid.side**2 * width
     heads, first = layer * (10 * width + PROJECTION), layer * width
-    # Real and drawn go forward. The heads learn from both, and the student's gradient goes back through the drawn.
+    # Real and generated images go forward. The heads learn from both, and the student from the generated ones.
     return 2 * regression(work) + 3 * features.total + features.attention + 7 * heads - 2 * first
 
 
 def counted(run: Callable[[], object]) -> int:
-    """By torch's own counter, for models that are not ours."""
+    """The FLOPs of a call by torch's own counter, for models that are not ours."""
     with FlopCounterMode(display=False) as counter:
         run()
     return counter.get_total_flops()

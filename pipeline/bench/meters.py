@@ -17,7 +17,7 @@ LONG_CALL = 8.0
 
 @dataclass
 class Performance:
-    """One measure at one batch size."""
+    """The time, FLOPs and memory of one measure at one batch size."""
 
     seconds: float  # for one sample
     flops: int  # for one sample
@@ -34,7 +34,7 @@ class Peak:
 
 @contextmanager
 def peak_memory(device: torch.device) -> Iterator[Peak]:
-    """The most that tensors made inside take at once."""
+    """The most memory that tensors made inside the block take at once."""
     peak = Peak()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
@@ -82,7 +82,7 @@ def time_calls(
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
-    """FLOP/s of a large product of random matrices: the best of several rounds, so that no share is flattered."""
+    """FLOP/s of a large matmul, taken as the device's limit. It is the best of several rounds."""
     side, repeats = (8192, 10) if device.type == "cuda" else (2048, 1)
     a, b, out = (torch.randn(side, side, device=device, dtype=dtype) for _ in range(3))
     times: list[float] = []

@@ -22,7 +22,7 @@ class Report:
     hardware: str
     precision: str
     torch: str
-    limit: float  # FLOP/s of a large matrix product
+    limit: float  # FLOP/s of a large matmul
     rows: list[BenchRow] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
 

@@ -1,4 +1,4 @@
-"""Sampling, as users call it, from the labels to results on the host. And the peer."""
+"""Sampling, as users call it, from the labels to results on the host. DiT is the baseline."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from . import flops
 from .meters import Performance, time_calls, weight_bytes
 from .workload import Workload
 
-PEER_STEPS, PEER_GUIDANCE = 25, 1.5
+DIT_STEPS, DIT_GUIDANCE = 25, 1.5
 
 
 def student(work: Workload, batch: int) -> Performance:
@@ -22,9 +22,8 @@ def student(work: Workload, batch: int) -> Performance:
 
 
 def eight_bits(work: Workload, batch: int) -> Performance:
-    return _latents(
-        work, work.student(work.dtype).to(work.device, EIGHT_BITS[work.device.type]), batch, batch, flops.student(work)
-    )
+    model = work.student(work.dtype).to(work.device, EIGHT_BITS[work.device.type])
+    return _latents(work, model, batch, batch, flops.student(work))
 
 
 def teacher(work: Workload, batch: int) -> Performance:
@@ -33,8 +32,8 @@ def teacher(work: Workload, batch: int) -> Performance:
 
 def images(work: Workload, batch: int) -> Performance:
     model, labels = work.student(work.dtype), balanced_labels(range(batch), work.classes)
-    model.autoencoder, outline = work.autoencoder(), work.decoder_outline()
-    decoding = flops.counted(lambda: outline.decode(torch.empty(1, *work.grid.shape, device="meta")))
+    model.autoencoder, meta = work.autoencoder(), work.meta_decoder()
+    decoding = flops.counted(lambda: meta.decode(torch.empty(1, *work.grid.shape, device="meta")))
     weights, total = weight_bytes(model.network, model.autoencoder.module), flops.student(work) + decoding
     return time_calls(lambda: model.sample(labels, batch_size=batch), work.device, work.seconds, batch, total, weights)
 
@@ -54,19 +53,17 @@ def loss(work: Workload, batch: int) -> Performance:
     return time_calls(call, work.device, work.seconds, batch, flops.regression(work), weight_bytes(network))
 
 
-def peer_step(work: Workload, batch: int) -> Performance:
-    return _peer(work, batch, 1)
+def dit_step(work: Workload, batch: int) -> Performance:
+    return _dit(work, batch, 1)
 
 
-def peer_sampling(work: Workload, batch: int) -> Performance:
-    return _peer(work, batch, PEER_STEPS)
+def dit_sampling(work: Workload, batch: int) -> Performance:
+    return _dit(work, batch, DIT_STEPS)
 
 
 def _latents(work: Workload, model: Model, batch: int, rows: int, total: int) -> Performance:
-    labels, noise = (
-        balanced_labels(range(batch), work.classes),
-        starting_noise("sample", 0, range(batch), work.grid.shape),
-    )
+    labels = balanced_labels(range(batch), work.classes)
+    noise = starting_noise("sample", 0, range(batch), work.grid.shape)
     weights = weight_bytes(model.network)
 
     def call() -> Tensor:
@@ -78,11 +75,11 @@ def _latents(work: Workload, model: Model, batch: int, rows: int, total: int) ->
     return performance
 
 
-def _peer(work: Workload, batch: int, steps: int) -> Performance:
+def _dit(work: Workload, batch: int, steps: int) -> Performance:
     """Guided steps of diffusers' DiT as it comes, without its decoder."""
-    module, labels = work.peer(), balanced_labels(range(batch), 1000).to(work.device)
+    module, labels = work.dit(), balanced_labels(range(batch), 1000).to(work.device)
     noise = torch.randn(batch, 4, 32, 32, device=work.device, dtype=work.dtype)
-    one = flops.counted(lambda: _guided(work.peer_outline(), noise[:1].float().to("meta"), labels[:1].to("meta"), 1))
+    one = flops.counted(lambda: _guided(work.meta_dit(), noise[:1].float().to("meta"), labels[:1].to("meta"), 1))
 
     def call() -> Tensor:
         return _guided(module, noise, labels, steps).cpu()
@@ -96,5 +93,5 @@ def _guided(module: Any, x: Tensor, labels: Tensor, steps: int) -> Tensor:
     for step in range(steps):
         output = module(torch.cat([x, x]), torch.full_like(labels, 999 - 1000 * step // steps), labels).sample
         conditional, unconditional = output[:, :4].chunk(2)
-        x = x - torch.lerp(unconditional, conditional, PEER_GUIDANCE) / steps
+        x = x - torch.lerp(unconditional, conditional, DIT_GUIDANCE) / steps
     return x

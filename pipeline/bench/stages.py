@@ -41,7 +41,7 @@ STORED = 1024
 
 
 def generate(work: Workload, batch: int) -> Performance:
-    """From a draw to the last shard being on disk. On a GPU, a first shard warms up and the second is captured."""
+    """The generate stage, writing included. On a GPU, a first shard warms up and the second is captured."""
     warm, timed = (2, 2) if work.device.type == "cuda" else (0, 1)
     settings = {"count": (warm + timed) * batch, "batch_size": batch, "shard_size": batch}
     with _job(work, generate=settings) as job, peak_memory(work.device) as peak:
@@ -55,7 +55,7 @@ def generate(work: Workload, batch: int) -> Performance:
 
 def regression(work: Workload, batch: int) -> Performance:
     settings = {"batch_size": batch, "log_every": 1}
-    with _job(work, distill=settings, compute=_held(work, 32)) as job, peak_memory(work.device) as peak:
+    with _job(work, distill=settings, compute=_micro_batch(work, 32)) as job, peak_memory(work.device) as peak:
         config, store = job.config, _trajectories(work, job.workdir)
         objective = Regression(work.student(torch.float32), store, config.distill, config, Ranks(config.compute))
         steps = _train(work, objective, job.workdir)
@@ -65,7 +65,7 @@ def regression(work: Workload, batch: int) -> Performance:
 def adversarial(work: Workload, batch: int) -> Performance:
     group = max(n for n in range(1, 7) if batch % n == 0)
     settings = {"batch_size": batch, "norm_group": group, "log_every": 1, "start_step": 0, "validation_samples": 8}
-    with _job(work, adversarial=settings, compute=_held(work, 24)) as job, peak_memory(work.device) as peak:
+    with _job(work, adversarial=settings, compute=_micro_batch(work, 24)) as job, peak_memory(work.device) as peak:
         config, store, data = job.config, _trajectories(work, job.workdir), _real(work, job.workdir)
         models = work.student(torch.float32), lambda: PatchwiseTeacher(work.teacher())
         setup = Setup(config.adversarial, *models, data, store, STORED, config.seed, Ranks(config.compute))
@@ -73,13 +73,13 @@ def adversarial(work: Workload, batch: int) -> Performance:
     return steps.performance(batch, flops.adversarial(work), peak.bytes)
 
 
-def _held(work: Workload, samples: int) -> dict[str, int]:
+def _micro_batch(work: Workload, samples: int) -> dict[str, int]:
     """A GPU holds `samples` of Base at once, and half as many of the larger sizes."""
     return {"micro_batch": samples // (1 + (work.size.width > SIZES["B"].width))} if work.device.type == "cuda" else {}
 
 
 class _ClockedGenerate(GenerateStage):
-    """Notes when each draw begins, and when the store is finished."""
+    """Notes when each batch begins, and when the store is finished."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -93,7 +93,7 @@ class _ClockedGenerate(GenerateStage):
         self.moments.append(time.perf_counter())
 
 
-class _Untested(Trainer):
+class _TrainerWithoutValidation(Trainer):
     def _validate(self) -> None:
         """Only the steps are timed."""
 
@@ -126,7 +126,7 @@ class _Steps(Tracker):
 def _train(work: Workload, objective: Objective, workdir: Workdir) -> _Steps:
     artifact, steps = workdir.artifact("distill", {}), _Steps(work)
     with artifact.working(objective.settings.steps), suppress(_Enough):
-        _Untested(objective, Work(artifact, {}, objective.ranks, steps)).run()
+        _TrainerWithoutValidation(objective, Work(artifact, {}, objective.ranks, steps)).run()
     return steps
 
 

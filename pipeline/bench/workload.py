@@ -18,20 +18,20 @@ from ...models.schedule import Schedule, uniform_times
 
 @dataclass(frozen=True)
 class Workload:
-    """By default the paper's: ImageNet at 256×256."""
+    """The sizes and settings that are timed. By default they are the paper's: ImageNet at 256×256."""
 
     name: str
     size: Size
     device: torch.device
     dtype: torch.dtype
-    seconds: float = 3.0  # each figure is repeated for this long
+    seconds: float = 3.0  # each measurement is repeated for this long
     grid: Grid = Grid(16, 16, 8)  # noqa: RUF009
     classes: int = 1000
     schedule: tuple[int, ...] = (5, 4, 3, 2)
     teacher_steps: int = 50
     guidance: float = 2.3
     decoder_channels: tuple[int, ...] = kl16.CHANNELS
-    peer_size: Size = Size(1152, 28, 16)  # noqa: RUF009
+    dit_size: Size = Size(1152, 28, 16)  # noqa: RUF009
 
     @property
     def student_design(self) -> tuple[Schedule, Context]:
@@ -49,12 +49,12 @@ class Workload:
         return Model(self._network(self.dtype), *self.teacher_design, numbered(self.classes), self.guidance)
 
     def autoencoder(self) -> Autoencoder:
-        return Autoencoder(self._filled(self.decoder_outline(), self.dtype)).to(self.device, self.dtype)
+        return Autoencoder(self._filled(self.meta_decoder(), self.dtype)).to(self.device, self.dtype)
 
-    def peer(self) -> Any:
-        return self._filled(self.peer_outline(), self.dtype)
+    def dit(self) -> Any:
+        return self._filled(self.meta_dit(), self.dtype)
 
-    def decoder_outline(self) -> Any:
+    def meta_decoder(self) -> Any:
         """KL-16 without weights."""
         from diffusers import AutoencoderKL
 
@@ -69,11 +69,11 @@ class Workload:
                 scaling_factor=kl16.SCALE,
             )
 
-    def peer_outline(self) -> Any:
+    def meta_dit(self) -> Any:
         """DiT-XL/2 without weights."""
         from diffusers import DiTTransformer2DModel
 
-        size = self.peer_size
+        size = self.dit_size
         with torch.device("meta"):
             return DiTTransformer2DModel(
                 size.heads, size.width // size.heads, in_channels=4, out_channels=8, num_layers=size.depth
@@ -85,7 +85,7 @@ class Workload:
         return self._filled(network, dtype)
 
     def _filled(self, module: Any, dtype: torch.dtype) -> Any:
-        """Not zeros, as in a fresh network: hardware multiplies those faster."""
+        """Give the module random weights. A fresh network has zeros, which hardware multiplies faster."""
         random = torch.Generator(self.device).manual_seed(0)
 
         def fill(name: str, like: torch.Tensor) -> torch.Tensor:

@@ -43,7 +43,7 @@ class Review(NamedTuple):
 
 
 def review(jobs: Sequence[Job], sweeps: Sequence[Sweep] = ()) -> Review:
-    """It only reads, so a failed read stops a clean before anything is deleted."""
+    """Sort other work into unused and kept. It only reads, so a failed read stops a clean before any deletion."""
     workdir = jobs[0].workdir
     workdir.require()
     everything = workdir.artifacts()
@@ -64,7 +64,7 @@ def review(jobs: Sequence[Job], sweeps: Sequence[Sweep] = ()) -> Review:
     waiting = {stage: _why_older_work_stays(stage, own, unfinished) for stage in stages}
     kept: dict[Artifact, str] = {}
     for artifact in others:
-        if named.spell(artifact.key) or named.reach(artifact.folder):
+        if named.mention(artifact.key) or named.reach(artifact.folder):
             kept[artifact] = "the config names a path there"
         elif workdir.folder.first_link(f"{artifact.stage}/{artifact.key}"):
             kept[artifact] = "a link leads there, and another work directory may use it"
@@ -82,10 +82,6 @@ def review(jobs: Sequence[Job], sweeps: Sequence[Sweep] = ()) -> Review:
             (found.kept if artifact in kept else found.unused).append(verdict)
     found.unused.sort(key=lambda it: -it.size)  # on a full disk the first must make room for the rest
     return found
-
-
-def unused(jobs: Sequence[Job], sweeps: Sequence[Sweep] = ()) -> list[Verdict]:
-    return review(jobs, sweeps).unused
 
 
 def _own_work(jobs: Sequence[Job], sweeps: Sequence[Sweep]) -> tuple[dict[str, dict[str, Artifact]], set[str]]:

@@ -53,9 +53,9 @@ def probe(job: Job) -> dict[str, Estimate]:
                 seconds, shrunk = _measure(standing.stage, work, job.config, folder / f"{name}-model")
             estimates[name] = Estimate(seconds, _peak_memory(ranks.device), shrunk)
     if "teacher" in job.config.evaluate.models:
-        # The teacher's drawing dwarfs the other models'. Features are left out.
-        drawing = estimates["generate"]
-        estimates["evaluate"] = replace(drawing, seconds=drawing.seconds / len(job.config.evaluate.models))
+        # The teacher's sampling dwarfs the other models'. Features are left out.
+        generation = estimates["generate"]
+        estimates["evaluate"] = replace(generation, seconds=generation.seconds / len(job.config.evaluate.models))
     return estimates
 
 
@@ -84,11 +84,11 @@ def _miniature(config: Config, device: torch.device) -> Config:
     most = max(1, int(CPU_STEP_FLOPS / sample_flops)) if device.type == "cpu" else sys.maxsize
     changes: dict[str, object] = {f"{name}.batch_size": min(most, _held_at_once(config, name)) for name in _TRAINED}
     rows, group = min(most, _held_at_once(config, "adversarial")), config.adversarial.norm_group
-    drawn = min(most, config.generate.batch_size, config.generate.count)
+    generated = min(most, config.generate.batch_size, config.generate.count)
     changes |= {
         "data.limit": min(config.data.limit or sys.maxsize, 8 * most, 256),
-        "generate.count": drawn,
-        "generate.batch_size": drawn,
+        "generate.count": generated,
+        "generate.batch_size": generated,
         "generate.steps": max(config.student.schedule),
         "student.more_schedules": [],
         "evaluate.schedule": None,
@@ -109,7 +109,7 @@ def _held_at_once(config: Config, stage: str) -> int:
 
 
 def _warm_time(call: Callable[[], object]) -> float:
-    """Both kinds of call end by reading a result, so a GPU's work is counted."""
+    """The seconds of a second call. The calls end by reading a result, so a GPU's work is counted."""
     call()
     started = time.perf_counter()
     call()

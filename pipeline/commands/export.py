@@ -41,7 +41,7 @@ def _measurements(model: str) -> list[Measurement]:
     if (stage := finished_stage(model)) is None:
         return []
     folder, manifest = stage
-    for name, expected in manifest.files.items():  # damaged weights must not leave with good figures
+    for name, expected in manifest.files.items():  # damaged weights must not leave with good metrics
         if problem := folder.problem(name, expected):
             raise damaged(folder, name, problem)
     if (workdir := workdir_of(folder, manifest)) is None:

@@ -15,16 +15,16 @@ class NamedPaths:
     def __init__(self, values: object, workdir: Folder) -> None:
         """`values` holds the texts, in lists and dicts of any depth."""
         texts = set(_texts(values))
-        self._spelt = "\n".join(texts)
+        self._text = "\n".join(texts)
         self._paths = {path for text in texts for path in _paths(text)}
         if workdir.is_local:  # a folder that merely holds the work directory, such as the home, names nothing in it
             self._paths -= set(_real(workdir.path).parents)
         self._paths |= {target for path in self._paths for target in _links_in(path)}
         self._holding = {parent for path in self._paths for parent in path.parents}
 
-    def spell(self, word: str) -> bool:
-        """An artifact's key shows in a URL of any form, and in a path under another mount point."""
-        return word in self._spelt
+    def mention(self, word: str) -> bool:
+        """Whether any text contains `word`. That finds an artifact's key in a URL, or under another mount point."""
+        return word in self._text
 
     def reach(self, folder: Folder) -> bool:
         """Whether a named path is this folder, lies in it or holds it, once links are followed."""

@@ -23,7 +23,7 @@ from ..reporting.results import Results
 from ..sources.decoding import Unreadable
 from ..sources.finding import find_collection
 
-GLANCE = 32
+INSPECTED = 32
 """Images of a folder that are looked at to learn their size."""
 
 
@@ -81,7 +81,7 @@ def _side(source: str) -> int:
         try:
             collection = find_collection(source, False)
             count = len(collection.labels)
-            for index in range(0, count, -(-count // GLANCE)):
+            for index in range(0, count, -(-count // INSPECTED)):
                 with suppress(Unreadable):
                     sizes.add(collection.image(index).size)
         except OSError as error:

@@ -35,7 +35,7 @@ class Statistics:
 
 
 class _Array(NamedTuple):
-    """As its header describes it."""
+    """An array in a file, of which only the header has been read."""
 
     file: IO[bytes]  # at its first value
     shape: tuple[int, ...]
@@ -73,7 +73,7 @@ def image_layout(path: Path) -> tuple[int, tuple[int, int, int]]:
 
 
 def read_images(path: Path) -> Iterator[Tensor]:
-    """uint8 (n, C, H, W)."""
+    """The file's images, in uint8 batches of (n, C, H, W)."""
     with _arrays(path) as arrays:
         array = _images(path, arrays)
         count, (channels, height, width) = array.shape[0], array.image_shape
@@ -122,7 +122,7 @@ def write_statistics(path: Path, mean: Tensor, cov: Tensor, extractor: str, side
 
 @contextmanager
 def _arrays(path: Path) -> Iterator[dict[str, _Array]]:
-    """By key. A bare array has the key that `np.savez` would give it."""
+    """The file's arrays by key. A bare array has the key that `np.savez` would give it."""
     try:
         if path.suffix.lower() == ".npy":
             with path.open("rb") as file:
@@ -148,7 +148,7 @@ def _header(file: IO[bytes]) -> _Array:
 
 
 def _stacks(arrays: dict[str, _Array]) -> dict[str, _Array]:
-    """Those with as many axes as a stack of images."""
+    """The arrays with as many axes as a stack of images."""
     return {name: array for name, array in arrays.items() if len(array.shape) in (3, 4)}
 
 

@@ -27,7 +27,7 @@ FILE = "tensors.safetensors"
 
 
 class Cache:
-    """With an `attempt`, it holds only what was made under that name."""
+    """Makes each thing once, and lists in `uses` what was read. A new `attempt`, from --again, starts empty."""
 
     def __init__(self, workdir: Workdir, attempt: str | None = None) -> None:
         self.workdir = workdir
@@ -61,7 +61,7 @@ class Cache:
 def _made(artifact: Artifact, make: Callable[[Path], object]) -> Iterator[Path]:
     """The artifact's file. Whoever comes first makes it, and the others wait."""
     with in_turn(artifact.folder, "turn"):
-        if not _sound(artifact):
+        if not _intact(artifact):
             with artifact.working(1), scratch() as folder:
                 make(folder / FILE)
                 artifact.finish(folder)
@@ -69,7 +69,7 @@ def _made(artifact: Artifact, make: Callable[[Path], object]) -> Iterator[Path]:
         yield local / FILE
 
 
-def _sound(artifact: Artifact) -> bool:
+def _intact(artifact: Artifact) -> bool:
     if not artifact.complete:
         return False
     try:

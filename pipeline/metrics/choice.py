@@ -15,16 +15,16 @@ from .reference import Reference
 TINY = 16
 """Grey images below this side are toys, such as the digits, and are not worth a download."""
 SMALL = 64
-"""Above this side, the custom is FID."""
+"""Larger images are scored in Inception's features, as papers do."""
 MIN_CLASSES = 10
 MIN_IMAGES_PER_CLASS = 100
-GLANCE = 256
+INSPECTED = 256
 """Images that are looked at to tell colour from grey."""
 BY_WIDTH = {Classifier.width: "classifier", 384: DINOV2_SMALL, 1024: DINOV2, Inception.width: "inception"}
 
 
 class Examples(NamedTuple):
-    """What a classifier would learn from."""
+    """The size and kind of the data that a classifier would learn from."""
 
     images: int
     classes: int
@@ -33,16 +33,16 @@ class Examples(NamedTuple):
 
 @cache
 def examples_in(images: ImageSet) -> Examples:
-    """Grey images are often stored as RGB, so their pixels decide. JPEG can part the channels a little."""
-    glance = (batch for batch, _ in images.first(GLANCE).batches())
-    grey = images.shape[0] == 1 or all((batch.amax(1) - batch.amin(1)).max() <= 4 for batch in glance)
+    """Grey images are often stored as RGB, so the pixels decide. JPEG can make their channels differ a little."""
+    batches = (batch for batch, _ in images.first(INSPECTED).batches())
+    grey = images.shape[0] == 1 or all((batch.amax(1) - batch.amin(1)).max() <= 4 for batch in batches)
     return Examples(images.count, len(images.classes), grey)
 
 
 def pretrained_extractor(
     features: str, shape: Shape, reference: Reference | None, examples: Callable[[], Examples | None]
 ) -> Inception | Dinov2 | None:
-    """None stands for the classifier, which has yet to be trained. What cannot work is refused."""
+    """The extractor that `features` names, checked against the images. None means the classifier, still untrained."""
     statistics = reference.statistics if reference else None
     if features.lower() != "auto":
         extractor = _named(features)

@@ -28,7 +28,7 @@ TURNS = 4
 
 
 class Classifier(Extractor):
-    """Where the images have no classes, it learns to tell which way up they are."""
+    """A small CNN, whose last hidden layer gives the features. Without classes it learns to predict rotations."""
 
     width = WIDTH
     batch_size = 512
@@ -42,7 +42,7 @@ class Classifier(Extractor):
 
     @classmethod
     def train(cls, images: ImageSet) -> Self:
-        """On the CPU and from a seed of its own, so that all runs on the same images share it."""
+        """Train on the CPU from a fixed seed, so that all runs on the same images share it."""
         pixels, labels = _examples(images)
         network = _network(images)
 
@@ -67,7 +67,7 @@ class Classifier(Extractor):
 
 
 def classifier_bytes(classes: int) -> int:
-    """Of its weights, at most."""
+    """An upper bound on the size of a classifier's weights."""
     return 4 * (200_000 + (WIDTH + 1) * classes)
 
 

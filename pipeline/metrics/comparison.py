@@ -9,21 +9,22 @@ from ..config.evaluate import FLOOR
 from ..reporting.results import Results, Row
 from . import adm
 from .cache import Cache
-from .copies import can_search, distance_to_training
 from .extractor import Extractor, Features
 from .image_sets import ImageSet
+from .neighbours import can_search, distance_to_training
 from .quality import MIN_IMAGES, Target, scores, shuffled
 from .reference import Reference, require_enough
 
 TRAINING_REFERENCE = 50_000
 """The most training images that serve as a reference."""
-SHOWN = 40
+SHOWN = 40  # images in a row's grid
 
 
 class Comparison:
-    """`training` is the real data that the models learnt from. It is the reference too, unless one is given.
+    """Collects a row of metrics for each set of images, and the floor: the score of real images.
 
-    `samples` is the size of the models' rows, which the floor matches where there are enough images.
+    `training` is the real data that the models learnt from, and is the reference unless one is given.
+    `samples` is the number of images from each model, which the floor matches where there are enough.
     """
 
     def __init__(

@@ -61,10 +61,11 @@ def load_evaluated(name: ModelName, config: Config, inputs: Inputs, ranks: Ranks
     guidance, counts = teacher_guidance(config), config.evaluate.schedule or config.student.schedule
     steps = _teacher_steps(name, config)
     if not isinstance(teacher, PatchwiseTeacher):
-        facts = teacher.shape, len(teacher.classes), teacher.autoencoder
-        return EvaluatedModel(
-            lambda x, labels: teacher.trajectories(x, labels, steps, guidance, [steps])[:, 0], *facts, steps
-        )
+
+        def latents(noise: Tensor, labels: Tensor) -> Tensor:
+            return teacher.trajectories(noise, labels, steps, guidance, [steps])[:, 0]
+
+        return EvaluatedModel(latents, teacher.shape, len(teacher.classes), teacher.autoencoder, steps)
 
     if name == "teacher" or len(counts) != teacher.model.grid.patches:
         counts = (steps,) * teacher.model.grid.patches
@@ -80,6 +81,5 @@ def _patchwise(model: Model) -> EvaluatedModel:
     def latents(noise: Tensor, labels: Tensor) -> Tensor:
         return model.grid.join(result(model.trajectory(labels, noise)))
 
-    return EvaluatedModel(
-        latents, model.grid.shape, len(model.classes), model.autoencoder, sum(model.schedule.steps), model
-    )
+    steps = sum(model.schedule.steps)
+    return EvaluatedModel(latents, model.grid.shape, len(model.classes), model.autoencoder, steps, model)

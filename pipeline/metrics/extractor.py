@@ -1,4 +1,4 @@
-"""What a feature extractor is, and what it gives."""
+"""The interface of a feature extractor, and the features that it returns."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ class Features:
 
 @dataclass(frozen=True)
 class OutputLayer:
-    """An extractor's last layer, on the CPU. Logits follow from points, so they are never kept."""
+    """An extractor's last layer, on the CPU. It computes logits from features, so that logits need not be cached."""
 
     weight: Tensor  # (classes, D)
     bias: Tensor | None = None
@@ -43,13 +43,13 @@ class OutputLayer:
 
 class Extractor(ABC):
     name: str
-    """Shown with every figure."""
+    """Shown with the results."""
     fingerprint: str
-    """Of its weights, and of how they are run."""
+    """Identifies its weights, and how they are run."""
     width: int
     distance = "FD"
     classes: tuple[str, ...] | None = None
-    """What its logits stand for, where they can be matched with labels."""
+    """The classes of its logits, if they can be matched with labels."""
     batch_size = 64
 
     @abstractmethod
@@ -57,7 +57,7 @@ class Extractor(ABC):
         """The (n, width) points of uint8 (n, C, H, W), in float32, on the images' device."""
 
     def head(self) -> OutputLayer | None:
-        """None where it has no classes."""
+        """Its output layer, or None if it has no classes."""
         return None
 
     @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Images to be scored, wherever they lie."""
+"""A set of images to be scored, from a store, an array file or a data source."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -89,10 +89,12 @@ def _array_images(name: str, path: Path, shape: Shape) -> ImageSet:
     if (height, width) != shape[1:]:
         raise PipelineError(
             f"{path} holds images of {width}×{height} pixels, and the others have {shape[2]}×{shape[1]}. "
-            "Figures from different resolutions cannot be compared: use a file of that size."
+            "Metrics from different resolutions cannot be compared: use a file of that size."
         )
     if shape[0] not in (1, 3):
-        raise PipelineError(f"{path} holds pictures, and the models draw {shape[0]} channels. Add their autoencoder.")
+        raise PipelineError(
+            f"{path} holds pictures, and the models generate {shape[0]} channels. Add their autoencoder."
+        )
 
     def read() -> Batches:
         for images in adm.read_images(path):

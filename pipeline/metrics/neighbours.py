@@ -1,4 +1,4 @@
-"""Precision and recall for generative models (Kynkäänniemi et al. 2019), in blocks of bounded size."""
+"""Nearest-neighbour metrics: precision and recall (Kynkäänniemi et al. 2019), and the distance to training images."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,9 +7,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from .image_sets import ImageSet
+
 K = 3
 BLOCK_DISTANCES = 2**24
 """Distances held at once: 64 MB, where 50,000 against 50,000 would take 10 GB."""
+QUERIES = 2000  # images whose nearest training image is searched for
+MAX_TRAINING_VALUES = 2**28
+"""Larger training sets would take longer to search than all the rest of an evaluation."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +42,20 @@ def precision_recall(generated: Manifold, real: Manifold) -> tuple[float, float]
     return precise / len(generated.points), int(recalled.sum()) / len(real.points)
 
 
+def can_search(training: ImageSet) -> bool:
+    channels, height, width = training.shape
+    return training.count * channels * height * width <= MAX_TRAINING_VALUES
+
+
+def distance_to_training(images: ImageSet, training: ImageSet) -> float:
+    """The median distance to the nearest training image. It is in pixels, since a loss may have fitted the features."""
+    queries = torch.cat([batch for batch, _ in images.first(QUERIES).batches()]).flatten(1).double()
+    nearest = [torch.cdist(queries, batch.flatten(1).double()).amin(1) for batch, _ in training.batches()]
+    return float(torch.stack(nearest).amin(0).median())
+
+
 def _squared_distances(xs: Tensor, ys: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Each block is overwritten by the next."""
+    """The distances of each block of `xs` to all `ys`. A block is overwritten by the next."""
     norms = torch.linalg.vector_norm(ys, dim=1).square()
     size = min(len(xs), max(1, BLOCK_DISTANCES // len(ys)))
     buffer = xs.new_empty(size, len(ys))

@@ -42,12 +42,12 @@ class Reference:
         if side != shape[1]:
             raise PipelineError(
                 f"{name} holds statistics of {side}-pixel images, and the samples have {shape[1]}. "
-                "Figures from different resolutions cannot be compared: use a reference of that size."
+                "Metrics from different resolutions cannot be compared: use a reference of that size."
             )
         return cls(name, file_digest(path), images, statistics)
 
     def usable_statistics(self, extractor: Extractor | None) -> adm.Statistics | None:
-        """None where the images have to serve instead. `extractor` is None for a classifier yet to be trained."""
+        """The statistics, or None if the images must be used. `extractor` is None for an untrained classifier."""
         statistics = self.statistics
         if statistics is None:
             return None

@@ -1,4 +1,4 @@
-"""Draws a model's samples on all ranks, times them, and keeps them in pieces, so that nothing is drawn twice."""
+"""Generates a model's samples on all ranks, times them, and saves them in pieces, so that a run can resume."""
 
 import io
 import logging
@@ -31,7 +31,7 @@ from .image_sets import Batches
 log = logging.getLogger(__name__)
 
 PIECE = 256
-"""A rank draws at least this many images between writes."""
+"""A rank generates at least this many images between writes."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class SamplingRun:
 
     @property
     def conditions(self) -> str:
-        """Times are compared only under equal conditions."""
+        """The hardware, precision and batch size. Times compare only where these are equal."""
         device, threads = self.ranks.device, torch.get_num_threads()
         cpu = f"{platform.machine()} CPU ({threads} thread{'s' * (threads > 1)})"
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
@@ -71,7 +71,7 @@ class SamplingRun:
         return f"{hardware}, {str(self.ranks.dtype).removeprefix('torch.')}, batches of {self.batch}{processes}"
 
     def run(self) -> Timing | None:
-        """Draw what is missing, on every rank. The first returns the timing."""
+        """Generate the missing samples. All ranks call it, and the first returns the timing."""
         artifact, first = self.artifact, self.ranks.first
         with ExitStack() as stack:
             if first:
@@ -86,7 +86,7 @@ class SamplingRun:
         return timing
 
     def _fill(self, gaps: list[range]) -> list[float]:
-        """The seconds of this rank's full batches."""
+        """Generate and save the samples in `gaps`. Returns the seconds of this rank's full batches, but the first."""
         ranks, seconds, missing = self.ranks, [], sum(map(len, gaps))
         stride = ranks.count * self.batch * -(-PIECE // self.batch)
         if 0 < missing < 2 * ranks.count * self.batch:
@@ -167,7 +167,7 @@ def _gaps(folder: Folder, count: int) -> list[range]:
             with np.load(io.BytesIO(content)) as arrays:
                 arrays["arr_0"]  # reading it tests its checksum
         except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, KeyError, RuntimeError, OSError):
-            log.warning("%s is damaged, and is drawn again.", folder / _file(piece))
+            log.warning("%s is damaged, and is generated again.", folder / _file(piece))
             folder.remove(_file(piece))
             continue
         gaps.append(range(position, piece.start))

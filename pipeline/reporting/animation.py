@@ -21,7 +21,7 @@ OUTLINE = (255, 140, 0)
 def denoising(
     model: Model, labels: Labels, seed: int = 0, guidance: Guidance | str | None = None, columns: int | None = None
 ) -> bytes:
-    """It ends on the images of `model.sample`."""
+    """A GIF with a frame for each step. Its last frame shows the images that `model.sample` gives."""
     indices = label_indices(labels, model.classes)
     if not 1 <= len(indices) <= MAX_IMAGES:
         raise PipelineError(

@@ -1,4 +1,4 @@
-"""An exported model's card. It states only figures that were measured on these weights."""
+"""An exported model's card. It states only metrics that were measured on these weights."""
 
 import re
 import textwrap
@@ -25,7 +25,7 @@ def model_card(model: Model, measurements: Sequence[Measurement], name: str) -> 
     conditional = len(model.classes) > 1
     labels = [0, len(model.classes) - 1 if conditional else 0]
     guidance = "its teacher's, built in" if model.is_student else model.guidance
-    autoencoder = type(model.autoencoder.module).__name__ if model.autoencoder else "none: it draws pixels"
+    autoencoder = type(model.autoencoder.module).__name__ if model.autoencoder else "none: it generates pixels"
     path = ascii(name).replace("`", r"\x60")
     return f"""\
 ---
@@ -36,7 +36,7 @@ tags: [xyzflow, flow-matching, image-generation{", class-conditional" if conditi
 
 # {_text(name)}
 
-An XYZFlow {role}. It draws {side}×{side} {"grey" if channels == 1 else "colour"} images patch by patch, \
+An XYZFlow {role}. It generates {side}×{side} {"grey" if channels == 1 else "colour"} images patch by patch, \
 in {sum(model.schedule.steps)} steps.
 
 | Property | Value |
@@ -67,13 +67,13 @@ import xyzflow
 images = xyzflow.load({path}).sample({labels}, seed=0)
 ```
 
-## Measured figures
+## Measured metrics
 
-{_figures(measurements)}
+{_metrics(measurements)}
 {_classes(model.classes)}"""
 
 
-def _figures(measurements: Sequence[Measurement]) -> str:
+def _metrics(measurements: Sequence[Measurement]) -> str:
     if not measurements:
         return "None: no finished evaluation of these weights was found when they were exported."
     return "\n\n".join(map(_measured, measurements))
@@ -96,5 +96,5 @@ def _classes(classes: Sequence[str]) -> str:
 
 
 def _text(text: str) -> str:
-    """Character references mean nothing to Markdown or HTML but the character."""
+    """Escape text with character references, which are plain text in both Markdown and HTML."""
     return re.sub(r"[^\w ,'-]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"&#{ord(match[0])};", text)

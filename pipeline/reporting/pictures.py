@@ -23,7 +23,7 @@ SMALLEST_TILE = 48
 
 @contextmanager
 def optional_picture(stage: str) -> Iterator[None]:
-    """Around the making of a picture that only illustrates a stage's work, and so must not cost it."""
+    """Turn any error into a warning, so that a stage does not fail for want of a picture."""
     try:
         yield
     except Exception as error:  # a decoder may run out of memory, and a user's model may raise anything
@@ -38,7 +38,7 @@ def enlarged(images: Tensor, least: int) -> Tensor:
 
 
 def picture_grid(images: Tensor, columns: int | None = None) -> Image.Image:
-    """From uint8 (N, C, H, W)."""
+    """One picture of uint8 images, (N, C, H, W)."""
     count = len(images)
     columns = min(count, columns or (count if count <= 10 else math.ceil(math.sqrt(count))))
     tiles = pad(enlarged(images, SMALLEST_TILE), (1, 1, 1, 1, 0, 0, 0, -count % columns), value=255)
@@ -56,7 +56,7 @@ def grid_labels(classes: int, image_size: int) -> tuple[list[int], int]:
 
 
 def write_picture(out: Path, content: bytes) -> None:
-    """Whole or not at all, so a failure leaves an earlier file as it was."""
+    """Write atomically, so that a failure leaves an earlier file as it was."""
     target = out.expanduser().resolve()
     if target.exists() and not target.is_file():
         raise PipelineError(f"Cannot write {out}: it is not a file. Choose another --out.")

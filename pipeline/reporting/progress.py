@@ -22,9 +22,9 @@ class Progress:
         self._started = self._said = time.monotonic()
         self._task = bar.add_task(name, total=total, completed=done, note="") if bar else bars.TaskID(0)
 
-    def advance(self, count: int = 1, **figures: float) -> None:
+    def advance(self, count: int = 1, **metrics: float) -> None:
         self.done += count
-        note = "  ".join(f"{name} {value:.4g}" for name, value in figures.items())
+        note = "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
         now = time.monotonic()
         if self.bar:
             self.bar.update(self._task, completed=self.done, note=note)

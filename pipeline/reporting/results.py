@@ -3,6 +3,7 @@
 import csv
 import json
 import textwrap
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -31,7 +32,7 @@ class Row:
     name: str
     samples: int
     steps: int | None
-    metrics: dict[str, float]  # only those that could be had
+    metrics: dict[str, float]  # only those that could be computed
 
 
 @dataclass(frozen=True)
@@ -68,11 +69,11 @@ class Results:
             writer = csv.writer(file)
             writer.writerow(["model", "samples", "steps", *METRICS, "extractor", "reference"])
             for row in self.all_rows:
-                figures = map(row.metrics.get, METRICS)
-                writer.writerow([row.name, row.samples, row.steps, *figures, self.extractor, self.reference])
+                values = map(row.metrics.get, METRICS)
+                writer.writerow([row.name, row.samples, row.steps, *values, self.extractor, self.reference])
 
     def table(self) -> str:
-        """Plain text, 100 columns wide at most."""
+        """The table as plain text, 100 columns wide at most."""
         rows = self.all_rows
         columns = [["images", *(f"{row.samples:,}" for row in rows)]]
         if any(row.steps for row in rows):
@@ -82,10 +83,14 @@ class Results:
                 cells = (form.format(row.metrics[metric]) if metric in row.metrics else "-" for row in rows)
                 columns.append([heading.format(distance=self.distance), *cells])
         names = ["model", *(f"{row.name} (floor)" if row is self.floor else row.name for row in rows)]
-        aligned = [[name.ljust(max(map(len, names))) for name in names]]
-        aligned += [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
-        roomy = sum(len(column[0]) + 2 for column in aligned) - 2 <= COLUMNS
-        lines = [("  " if roomy else " ").join(cells) for cells in zip(*aligned, strict=True)]
+        grid = list(zip(names, *columns, strict=True))
+        lines = aligned(grid) if len(aligned(grid)[0]) <= COLUMNS else aligned(grid, " ")
         notes = [*self.notes, *([f"Timed on {self.timing}."] if self.timing else [])]
         wrapped = (textwrap.fill(text, COLUMNS) for text in notes)
         return "\n".join([textwrap.fill(self.title, COLUMNS), "", *lines, "", *wrapped])
+
+
+def aligned(grid: Sequence[Sequence[str]], gap: str = "  ") -> list[str]:
+    """A table's lines, with the first column aligned left and the others right."""
+    first, *widths = (max(map(len, column)) for column in zip(*grid, strict=True))
+    return [gap.join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in grid]

@@ -32,7 +32,7 @@ from ..stage import Inputs, Stage, Work, content, dotted
 
 REFERENCE_NOISE = 2**32
 """Where the teacher's samples are the reference, their noise starts here, beyond any row's."""
-PICTURE_BYTES = 2**20  # of a row's grid and its part of the figures, about
+PICTURE_BYTES = 2**20  # of a row's grid and its part of the plots, about
 
 
 class EvaluateStage(Stage):
@@ -78,7 +78,7 @@ class EvaluateStage(Stage):
         return self.config.evaluate.samples * len(self._models())
 
     def disk(self) -> int:
-        """With the cache that it fills."""
+        """The bytes of its results, and of the samples and features that it caches."""
         config, settings, (channels, *sides) = self.config, self.config.evaluate, space(self.config).image_shape
         reference, pretrained, others = self._reference(), self._pretrained(), self._others()
         sampled = self.total() + settings.samples * self._against_teacher()
@@ -103,7 +103,7 @@ class EvaluateStage(Stage):
             sampling, images = self._sampling("teacher", work, cache, training, REFERENCE_NOISE)
             sampling.run()
             reference = Reference("the teacher, from other noise", images.fingerprint, images)
-        # Before the models draw, so that a reference that does not fit costs nothing.
+        # Before the models sample, so that a reference that does not fit costs nothing.
         comparison = self._comparison(reference, training, cache, work) if ranks.first else None
 
         sets: list[ImageSet] = []
@@ -128,7 +128,7 @@ class EvaluateStage(Stage):
         return f"{results.table()}\n\nPictures and results are in {artifact.folder}\n{listed}"
 
     def _models(self) -> list[ModelName]:
-        """Those asked for, less the adversarial student where its stage is skipped."""
+        """The models asked for, less the adversarial student where its stage is skipped."""
         skipped = why_not_fine_tuned(self.config)
         return [name for name in self.config.evaluate.models if not (skipped and name == "adversarial")]
 
@@ -144,7 +144,7 @@ class EvaluateStage(Stage):
         return pretrained_extractor(self.config.evaluate.features, shape, self._reference(), self._examples)
 
     def _examples(self) -> Examples | None:
-        """Of the real data, or else the reference's images, or else the teacher's samples."""
+        """What a classifier would learn from: the real data, or else the reference, or else the teacher's samples."""
         config, shape = self.config, space(self.config).image_shape
         if config.data.source is not None:
             return examples_in(source_images("training images", config.data, shape))
@@ -186,7 +186,7 @@ class EvaluateStage(Stage):
         comparison = Comparison(reference, training, samples, extractor, cache, work.ranks.device, floor)
         if self._against_teacher():
             comparison.notes.insert(
-                0, "There is no real data, so these figures measure likeness to the teacher's samples, not quality."
+                0, "There is no real data, so these metrics measure likeness to the teacher's samples, not quality."
             )
         return comparison
 
@@ -217,7 +217,7 @@ class EvaluateStage(Stage):
 
 @contextmanager
 def _draft(artifact: Artifact) -> Iterator[Path]:
-    """Beside the artifact where possible: saved samples can be larger than the system's temporary disk."""
+    """A folder to write results in, beside the artifact if it is local: samples can outgrow the temporary disk."""
     if not artifact.folder.is_local:
         with scratch() as folder:
             yield folder

@@ -9,6 +9,8 @@ from ..config.schema import Config
 from ..geometry import outside_teacher, student_design, teacher_network
 from .definition import Study, StudyRow
 
+Settings = dict[str, Any]  # by dotted key
+
 TABLE_5 = {1: 2.85, 2: 2.46, 4: 2.11, 8: 2.02, 16: 2.55}  # by cell, in a latent of 16×16
 TABLE_6 = {
     (5, 4, 3, 2): 1.63,
@@ -51,14 +53,13 @@ def schedules(config: Config) -> Study:
 
 
 def budget(config: Config) -> Study:
-    """The student gets the steps that one student for each schedule would."""
+    """One student learns all the schedules, and trains for as long as separate students would together."""
     distill, lists = config.distill, [_stretched(steps, config) for steps in SHORT]
-    shared: dict[str, Any] = {"student.schedule": lists[0], "student.more_schedules": lists[1:]}
+    shared: Settings = {"student.schedule": lists[0], "student.more_schedules": lists[1:]}
     shared |= {f"distill.{key}": len(SHORT) * n for key in ("steps", "decay_steps") if (n := getattr(distill, key))}
     rows = [StudyRow("teacher", model="teacher")]
-    rows += [
-        StudyRow(str(Schedule.uniform(it)), shared | {"evaluate.schedule": _stretched(it, config)}) for it in SHORT
-    ]
+    for it in SHORT:
+        rows.append(StudyRow(str(Schedule.uniform(it)), shared | {"evaluate.schedule": _stretched(it, config)}))
     return Study("budget", rows, "One student for several schedules, and the best of them for a time budget.")
 
 
@@ -103,7 +104,7 @@ STUDIES: dict[str, Callable[[Config], Study]] = {
 }
 
 
-def _history(own: bool, patch: bool) -> dict[str, Any]:
+def _history(own: bool, patch: bool) -> Settings:
     return {"student.own_history": own, "student.patch_history": patch, "student.history_bias": None}
 
 
@@ -112,28 +113,25 @@ def _stretched(quarters: Sequence[int], config: Config) -> list[int]:
     return [quarters[patch * len(quarters) // patches] for patch in range(patches)]
 
 
-def _constant(config: Config) -> dict[str, Any]:
+def _constant(config: Config) -> Settings:
     return {"student.schedule": [max(config.student.schedule)] * len(config.student.schedule)}
 
 
-def _whole_image(config: Config) -> dict[str, Any]:
+def _whole_image(config: Config) -> Settings:
     return {"student.cell": student_design(config).grid.side, "student.schedule": [max(config.student.schedule)]}
 
 
-def _students(
-    name: str, settings: dict[str, Any], plain: float | None = None, tuned: float | None = None
-) -> list[StudyRow]:
-    return [
-        StudyRow(name, settings, "regression", plain),
-        StudyRow(f"{name}, fine-tuned", settings, "adversarial", tuned),
-    ]
+def _students(name: str, settings: Settings, plain: float | None = None, tuned: float | None = None) -> list[StudyRow]:
+    """The rows of a student before and after fine-tuning, with the paper's FID for each."""
+    before = StudyRow(name, settings, "regression", plain)
+    return [before, StudyRow(f"{name}, fine-tuned", settings, "adversarial", tuned)]
 
 
-def _table_3(name: str, settings: dict[str, Any], fids: Sequence[float]) -> list[StudyRow]:
+def _table_3(name: str, settings: Settings, fids: Sequence[float]) -> list[StudyRow]:
     return [StudyRow(f"{name} teacher", settings, "teacher", fids[0]), *_students(f"from {name}", settings, *fids[1:])]
 
 
-def _table_2(config: Config, teacher: dict[str, Any]) -> list[StudyRow]:
+def _table_2(config: Config, teacher: Settings) -> list[StudyRow]:
     patchwise = teacher | {"student.cell": student_design(config).grid.cell, "student.noise_prefix": True}
     return [
         StudyRow("whole-image teacher", patchwise, "teacher", 2.89),
@@ -148,7 +146,7 @@ def _trained_sizes(config: Config) -> list[StudyRow]:
     """Only one of the teachers has the student's size, so all students start afresh, on the teacher's budget."""
     teacher, unit = config.teacher, 4 * config.teacher.size.heads
     own = student_design(config).size
-    student: dict[str, Any] = {"student.size": own and vars(own), "student.token": teacher.token}
+    student: Settings = {"student.size": own and vars(own), "student.token": teacher.token}
     student |= {"student.init_from": "scratch", "student.history_bias": None}
     student |= {f"distill.{key}": getattr(teacher, key) for key in ("steps", "lr", "warmup_steps", "decay_steps")}
     rows = []
@@ -162,7 +160,7 @@ def _trained_sizes(config: Config) -> list[StudyRow]:
     return rows
 
 
-def _trained_whole(config: Config) -> dict[str, Any]:
+def _trained_whole(config: Config) -> Settings:
     network = teacher_network(config)
     assert network is not None
     return {
@@ -173,6 +171,6 @@ def _trained_whole(config: Config) -> dict[str, Any]:
     }
 
 
-def _teacher_of(preset: Config) -> dict[str, Any]:
+def _teacher_of(preset: Config) -> Settings:
     generate = preset.generate.model_dump(mode="json", include={"steps", "guidance", "guidance_ramp"})
     return {"teacher.source": preset.teacher.source} | {f"generate.{key}": value for key, value in generate.items()}

@@ -1,4 +1,4 @@
-"""What a finished cell has to show."""
+"""Reads a finished cell's metrics and samples, and runs its probes."""
 
 import logging
 from dataclasses import dataclass
@@ -17,8 +17,8 @@ from .cells import Cell
 
 log = logging.getLogger(__name__)
 
-CONTEXTS, DRAWS = 100, 8
-"""Each patch is probed after this many different starts of the image, and drawn so many times after each."""
+CONTEXTS, REPEATS = 100, 8
+"""Each patch is probed after this many different starts of the image, and sampled so many times after each."""
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,9 @@ class CellResult:
     evaluation: str  # its artifact's key
     results: Results
     steps: int | None
-    metrics: dict[str, float]
+    metrics: dict[str, float]  # the probes' too
     samples: bytes  # a PNG
-    probes: dict[str, list[float]]  # a figure for each patch
-
-    @property
-    def probe_metrics(self) -> dict[str, float]:
-        return {f"{name}/patch {p}": x for name, xs in self.probes.items() for p, x in enumerate(xs, 1)}
+    probes: dict[str, list[float]]  # a value for each patch
 
 
 def read_cell(cell: Cell, probed: bool) -> CellResult:
@@ -44,14 +40,16 @@ def read_cell(cell: Cell, probed: bool) -> CellResult:
     (row,) = (row for row in results.rows if row.name == cell.model)
     manifest = standing.inputs[SOURCES[cell.model]].manifest()
     validated = cell.job.config.evaluate.schedule in (None, cell.job.config.student.schedule)
-    figures = manifest.info.get("figures", {}) if manifest and validated else {}
-    errors = {name: figures[name] for name in ("held_out_loss", "rollout_error") if name in figures}
+    training = manifest.info.get("figures", {}) if manifest and validated else {}
+    errors = {name: training[name] for name in ("held_out_loss", "rollout_error") if name in training}
     samples = artifact.folder.read(f"grids/{cell.model}.png")
-    return CellResult(artifact.key, results, row.steps, row.metrics | errors, samples, _probes(cell) if probed else {})
+    probes = _probes(cell) if probed else {}
+    by_patch = {f"{name}/patch {p}": x for name, xs in probes.items() for p, x in enumerate(xs, 1)}
+    return CellResult(artifact.key, results, row.steps, row.metrics | errors | by_patch, samples, probes)
 
 
 def cell_model(cell: Cell) -> Model | None:
-    """None for a whole-image teacher."""
+    """The model that the cell evaluates, or None if that is a whole-image teacher."""
     config = cell.job.config
     return load_evaluated(cell.model, config, standings(cell.job)["evaluate"].inputs, Ranks(config.compute)).model
 
@@ -60,13 +58,14 @@ def _probes(cell: Cell) -> dict[str, list[float]]:
     config = cell.job.config
 
     def measure() -> dict[str, torch.Tensor]:
-        log.info("sweep: probing %s, with %d images for each patch.", cell.name, CONTEXTS * DRAWS)
+        log.info("sweep: probing %s, with %d images for each patch.", cell.name, CONTEXTS * REPEATS)
         model = cell_model(cell)
         assert model is not None
-        noise = starting_noise("evaluate", config.seed, range(CONTEXTS * DRAWS), model.grid.shape)
+        noise = starting_noise("evaluate", config.seed, range(CONTEXTS * REPEATS), model.grid.shape)
         labels = balanced_labels(range(CONTEXTS), len(model.classes))
-        return probe(model, labels, noise.unflatten(0, (CONTEXTS, DRAWS)), config.evaluate.batch_size)._asdict()
+        return probe(model, labels, noise.unflatten(0, (CONTEXTS, REPEATS)), config.evaluate.batch_size)._asdict()
 
     key = identity(cell.model, config, standings(cell.job)["evaluate"].inputs)
-    found = Cache(cell.job.workdir).tensors("probes", key | {"seed": config.seed, "draws": [CONTEXTS, DRAWS]}, measure)
+    key |= {"seed": config.seed, "draws": [CONTEXTS, REPEATS]}
+    found = Cache(cell.job.workdir).tensors("probes", key, measure)
     return {name: values.tolist() for name, values in found.items()}

@@ -1,4 +1,4 @@
-"""A study laid over a config: one job for each row and seed, all checked before any work."""
+"""Applies a study to a config. A cell is the job for one row and seed, and all are checked before any work."""
 
 import json
 import re
@@ -39,7 +39,7 @@ class Cell:
 class Sweep:
     job: Job
     study: Study
-    cells: list[Cell]  # seed by seed, so that every row has a figure early
+    cells: list[Cell]  # seed by seed, so that every row has a result early
     arguments: tuple[str, ...]
 
     @classmethod
@@ -54,7 +54,7 @@ class Sweep:
         return cls(job, study, cells, ("--study", source, *(("--seeds", seeds) if seeds else ())))
 
     def artifact(self) -> Artifact:
-        """It holds only the report, which every run writes anew from the cells' own artifacts."""
+        """The sweep's artifact holds only the report, which every run writes anew from the cells' artifacts."""
         recipes = [[cell.name, cell.job.config.model_dump(mode="json", exclude={"compute"})] for cell in self.cells]
         settings = {"study": self.study.name, "probes": self.study.probes, "cells": content_hash(recipes)}
         return self.job.workdir.artifact(STAGE, settings)
@@ -93,7 +93,7 @@ def _cell(base: Job, row: StudyRow, probed: bool) -> Cell:
 
 
 def _sharing_stores(cells: list[Cell]) -> list[Cell]:
-    """Every store holds the states of all the study's schedules."""
+    """Make each cell store the states of all the study's schedules, so that cells can share trajectories."""
     counts = {count for cell in cells for steps in cell.job.config.student.schedules for count in steps}
     shared = []
     for cell in cells:

@@ -38,7 +38,7 @@ class Study:
 
 
 def read_study(path: Path) -> Study:
-    """Every row meets every combination of the grid."""
+    """Read a study file. Each of its rows is run with each combination of its grid."""
     tree = _mapping(read_yaml(path), f"{path} must hold `rows:` or `grid:`")
     if unknown := [key for key in tree if key not in KEYS]:
         raise PipelineError(f"{path}: a study has no key {unknown[0]}. Its keys are {', '.join(KEYS)}.")

@@ -10,14 +10,14 @@ from itertools import chain
 from pathlib import Path
 
 from ..metrics.evaluated_models import SOURCES
-from ..reporting.results import METRICS
+from ..reporting.results import METRICS, aligned
 from .cell_results import CellResult
 from .cells import Cell, Sweep
 from .definition import StudyRow
 
 COLUMNS = METRICS | {"held_out_loss": ("step error", "{:.1e}"), "rollout_error": ("image error", "{:.1e}")}
 BRIEF = ("frechet_distance", "recall", "class_accuracy", "rollout_error", "seconds_per_image")
-"""What fits a terminal."""
+"""The metrics that are printed, few enough to fit a terminal."""
 
 
 def spread(values: list[float]) -> tuple[float, float | None]:
@@ -27,13 +27,14 @@ def spread(values: list[float]) -> tuple[float, float | None]:
 
 @dataclass(frozen=True)
 class Line:
+    """One row of the study, with the results of its seeds."""
+
     row: StudyRow
     cells: list[Cell]  # those that finished
     finished: list[CellResult]
 
     def values(self, metric: str) -> list[float]:
-        figures = (result.metrics | result.probe_metrics for result in self.finished)
-        return [found[metric] for found in figures if metric in found]
+        return [result.metrics[metric] for result in self.finished if metric in result.metrics]
 
     def mean(self, metric: str) -> float:
         return statistics.fmean(self.values(metric))
@@ -97,7 +98,7 @@ class Summary:
 
     @cached_property
     def _protocols(self) -> dict[str, dict[str, None]]:
-        """The rows that were scored in each way."""
+        """The names of the rows, by the features, reference and sample count that they were scored with."""
         protocols: dict[str, dict[str, None]] = {}
         for line in self.lines:
             for results in (result.results for result in line.finished):
@@ -110,7 +111,7 @@ class Summary:
             notes = list(protocols)
         else:
             notes = [f"{protocol} Rows: {'; '.join(names)}." for protocol, names in protocols.items()]
-            notes += ["Figures of different features, references or sample counts cannot be compared."] * bool(notes)
+            notes += ["Metrics of different features, references or sample counts cannot be compared."] * bool(notes)
         if any(len(line.finished) > 1 for line in self.lines):
             notes.append("± is the standard deviation over seeds.")
         for line in self.lines:
@@ -124,12 +125,13 @@ class Summary:
         return notes
 
     def table(self) -> str:
-        parts = [_aligned(grid) for grid in (self.grid(BRIEF), self.probe_grid(), self.budget_grid()) if grid[1:]]
+        grids = self.grid(BRIEF), self.probe_grid(), self.budget_grid()
+        parts = ["\n".join(aligned(grid)) for grid in grids if grid[1:]]
         failed = [f"{name} failed: {why}" for name, why in self.failures.items()]
         return "\n\n".join([*parts, "\n".join(self.notes() + failed)])
 
     def save(self, folder: Path) -> None:
-        metrics = list(dict.fromkeys(name for it in self.finished.values() for name in it.metrics | it.probe_metrics))
+        metrics = list(dict.fromkeys(name for it in self.finished.values() for name in it.metrics))
         keys = list(dict.fromkeys(key for row in self.sweep.study.rows for key in row.settings))
         head = ["row", "model", *keys]
 
@@ -139,8 +141,7 @@ class Summary:
         cells: list[list[object]] = [[*head, "seed", "steps", *metrics, "extractor", "reference", "error"]]
         for cell in self.sweep.cells:
             if it := self.finished.get(cell.name):
-                figures = map((it.metrics | it.probe_metrics).get, metrics)
-                rest = [it.steps, *figures, it.results.extractor, it.results.reference, None]
+                rest = [it.steps, *map(it.metrics.get, metrics), it.results.extractor, it.results.reference, None]
             else:
                 rest = [*[None] * (len(metrics) + 3), self.failures[cell.name]]
             cells.append([*start(cell), cell.job.config.seed, *rest])
@@ -150,7 +151,7 @@ class Summary:
             rows.append([*start(line.cells[0]), len(line.finished), line.finished[0].steps, *chain(*pairs)])
         for name, table in ("cells.csv", cells), ("rows.csv", rows):
             with (folder / name).open("w", newline="", encoding="utf-8-sig") as file:
-                csv.writer(file).writerows(map(_inert, row) for row in table)
+                csv.writer(file).writerows(map(_escaped, row) for row in table)
 
 
 def _settings(cell: Cell, keys: list[str]) -> Iterator[object]:
@@ -163,11 +164,6 @@ def _settings(cell: Cell, keys: list[str]) -> Iterator[object]:
         yield cell.row.settings.get(key) if isinstance(value, dict) else value
 
 
-def _inert(value: object) -> object:
-    """A spreadsheet would run text that starts as a formula does."""
+def _escaped(value: object) -> object:
+    """Quote text that a spreadsheet would run as a formula."""
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
-
-
-def _aligned(grid: list[list[str]]) -> str:
-    first, *widths = (max(map(len, column)) for column in zip(*grid, strict=True))
-    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in grid)

@@ -21,7 +21,7 @@ from .summary import Summary
 
 log = logging.getLogger(__name__)
 
-SECONDS_BETWEEN_LOOKS = 2.0
+POLL_SECONDS = 2.0
 
 
 class _Incomplete(Exception):
@@ -29,7 +29,7 @@ class _Incomplete(Exception):
 
 
 class Worker:
-    """`launch` runs one stage of a job."""
+    """Runs the cells that no other worker holds, then writes the report. `launch` runs one stage of a job."""
 
     def __init__(self, sweep: Sweep, launch: Callable[[str, Job], object]) -> None:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -68,7 +68,7 @@ class Worker:
                     idle += 1
                     if idle == len(waiting):
                         log.info("sweep: waiting for other workers, who hold what is left.")
-                    time.sleep(SECONDS_BETWEEN_LOOKS * (idle % len(waiting) == 0))
+                    time.sleep(POLL_SECONDS * (idle % len(waiting) == 0))
                     continue
                 self.finished[cell.name] = read_cell(cell, self.sweep.study.probes)
             except Exception as error:
@@ -102,7 +102,7 @@ class Worker:
         return True
 
     def _record(self, cell: Cell, tracker: Tracker) -> None:
-        """As a nested run, once among all workers and reruns."""
+        """Log the cell to MLflow as a nested run, once among all workers and reruns."""
         result, key = self.finished[cell.name], f"tracked: {cell.name}"
         with in_turn(self.artifact.folder, "record"):
             if _info(self.artifact).get(key) == result.evaluation:
@@ -111,7 +111,7 @@ class Worker:
             facts |= {"extractor": result.results.extractor, "evaluation": result.evaluation}
             with scratch() as folder:
                 (picture := folder / "samples.png").write_bytes(result.samples)
-                tracker.child(cell.name, facts | cell.row.settings, result.metrics | result.probe_metrics, [picture])
+                tracker.child(cell.name, facts | cell.row.settings, result.metrics, [picture])
             done = sum(name.startswith("tracked: ") for name in _info(self.artifact) | {key: None})
             self.artifact.update(done, **{key: result.evaluation})
 

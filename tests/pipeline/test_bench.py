@@ -10,7 +10,6 @@ from typer.testing import CliRunner
 from xyzflow.cli import app
 from xyzflow.models.fast.matmul import has_int8
 from xyzflow.models.grid import Grid
-from xyzflow.models.networks.cache import KVCache
 from xyzflow.models.networks.plan import plan
 from xyzflow.models.networks.transformer import SIZES, Size
 from xyzflow.models.sampling import rollout
@@ -22,7 +21,7 @@ from xyzflow.pipeline.errors import PipelineError
 
 CPU = torch.device("cpu")
 TINY = Workload("tiny", Size(32, 2, 2), CPU, torch.float32, 0, Grid(4, 4, 2), 3, (2, 2, 1, 1), teacher_steps=4)
-TINY = replace(TINY, decoder_channels=(32, 32), peer_size=Size(16, 1, 2))
+TINY = replace(TINY, decoder_channels=(32, 32), dit_size=Size(16, 1, 2))
 
 
 @pytest.fixture(autouse=True)
@@ -50,8 +49,8 @@ def test_sampling_flops_are_those_that_torch_counts(who):
     model = TINY.student(torch.float32) if who == "student" else TINY.teacher()
     noise, guidance = torch.randn(1, 4, 4, 4), None if who == "student" else [2.3] * 4
     calls, labels = plan(model.schedule, model.context), torch.tensor([0])
-    cache = KVCache(model.network, calls, 1 if who == "student" else 2)
-    counted = flops.counted(lambda: rollout(model.network, calls, cache, noise, labels, guidance))
+    with torch.no_grad():
+        counted = flops.counted(lambda: rollout(model.network, calls, noise, labels, guidance))
     shared = flops.counted(lambda: model.network.time_embedding(torch.zeros(len(model.context.blocks(model.schedule)))))
     assert getattr(flops, who)(TINY) == counted - shared
 

@@ -15,10 +15,9 @@ from torchmetrics.image.inception import InceptionScore
 from xyzflow.models.critics import frechet
 from xyzflow.models.critics.frechet import frechet_distance, moments
 from xyzflow.pipeline.metrics import extractor, neighbours, quality
-from xyzflow.pipeline.metrics.copies import distance_to_training
 from xyzflow.pipeline.metrics.extractor import Features, OutputLayer
 from xyzflow.pipeline.metrics.image_sets import ImageSet
-from xyzflow.pipeline.metrics.neighbours import Manifold, precision_recall
+from xyzflow.pipeline.metrics.neighbours import Manifold, distance_to_training, precision_recall
 
 CPU = torch.device("cpu")
 

@@ -12,7 +12,7 @@ from mlflow import MlflowClient
 from PIL import Image
 
 from xyzflow.models.model import Model
-from xyzflow.pipeline.commands.clean import unused
+from xyzflow.pipeline.commands.clean import review
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.job import Job
 from xyzflow.pipeline.reporting.animation import denoising
@@ -84,8 +84,8 @@ def test_a_failed_cell_loses_no_other_and_a_rerun_makes_only_what_is_missing(swe
     assert parent.status == "FINISHED" and len(children) == 2
     assert distances["plain, seed 0"] == own["frechet_distance"]
 
-    assert "sweep" in [artifact.stage for artifact, *_ in unused([sweep.job])]
-    assert {artifact.stage for artifact, *_ in unused([sweep.job], [sweep])} <= {"features"}
+    assert "sweep" in [artifact.stage for artifact, *_ in review([sweep.job]).unused]
+    assert {artifact.stage for artifact, *_ in review([sweep.job], [sweep]).unused} <= {"features"}
 
 
 def test_a_worker_passes_over_what_another_holds_and_takes_it_when_that_one_is_gone(sweep):
