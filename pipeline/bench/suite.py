@@ -37,8 +37,8 @@ def bench(
         except OSError as error:
             raise PipelineError(f"Cannot write {path}: {error.strerror}. Choose another --workdir.") from None
     log.info("bench: the metrics are in %s", path)
-    metrics = ((row, report.metrics(row)) for row in report.rows)
-    metrics = {f"{row.measure}/{row.size}/batch {row.batch}/{key}": it[key] for row, it in metrics for key in it}
+    by_row = {f"{row.measure}/{row.size}/batch {row.batch}": report.metrics(row) for row in report.rows}
+    metrics = {f"{row}/{name}": value for row, values in by_row.items() for name, value in values.items()}
     parameters = {"hardware": report.hardware, "precision": report.precision, "torch": report.torch}
     try:
         from ..tracking.benchmark import log_benchmark

@@ -45,7 +45,8 @@ def test_every_measure_runs_and_the_metrics_agree():
 
 
 @pytest.mark.parametrize("who", ["student", "teacher"])
-def test_sampling_flops_are_those_that_torch_counts(who):
+def test_sampling_flops_are_those_that_torch_counts(who, monkeypatch):
+    monkeypatch.setattr("xyzflow.models.fast.matmul._DTYPES", set())  # torch does not count oneDNN's matmuls
     model = TINY.student(torch.float32) if who == "student" else TINY.teacher()
     noise, guidance = torch.randn(1, 4, 4, 4), None if who == "student" else [2.3] * 4
     calls, labels = plan(model.schedule, model.context), torch.tensor([0])

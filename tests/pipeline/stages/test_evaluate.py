@@ -145,13 +145,15 @@ def test_the_summary_fits_100_columns_and_says_where_the_pictures_are(whole):
 
 def test_all_models_start_from_the_same_evaluation_noise_with_balanced_labels(whole):
     noise, labels = starting_noise("evaluate", 0, range(40), (1, 8, 8)), balanced_labels(range(40), 10)
-    teacher, guidance = load_model(whole.standing("teacher")), whole.job.config.generate.guidance
+    config, stages = whole.job.config, ("teacher", "distill", "adversarial")
+    teacher, student, tuned = (load_model(config, whole.standing(stage)) for stage in stages)
+    guidance = config.generate.guidance
     snapped = Schedule.snapped([5, 4, 3, 2], Schedule.uniform([7]).times[0])
     expected = {
         "teacher": teacher.sample_latents(labels, noise, schedule=[7] * 4, guidance=guidance, batch_size=16),
         "undistilled": teacher.sample_latents(labels, noise, schedule=snapped, guidance=guidance, batch_size=16),
-        "regression": load_model(whole.standing("distill")).sample_latents(labels, noise, batch_size=16),
-        "adversarial": load_model(whole.standing("adversarial")).sample_latents(labels, noise, batch_size=16),
+        "regression": student.sample_latents(labels, noise, batch_size=16),
+        "adversarial": tuned.sample_latents(labels, noise, batch_size=16),
     }
     for name, latents in expected.items():
         assert np.array_equal(whole.samples(name), teacher.decode(latents).expand(-1, 3, -1, -1).permute(0, 2, 3, 1))

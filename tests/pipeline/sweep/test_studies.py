@@ -59,7 +59,7 @@ def test_one_store_of_15_states_serves_table_6(expand):
 
 def test_the_budget_study_samples_one_student_in_five_ways(expand):
     configs = [cell.job.config for cell in expand("budget").cells[1:]]
-    assert len({(config.student, config.distill) for config in configs}) == 1
+    assert all((config.student, config.distill) == (configs[0].student, configs[0].distill) for config in configs)
     assert [sum(config.evaluate.schedule) for config in configs] == [14, 10, 8, 6, 4]
 
 
