@@ -90,8 +90,9 @@ class Standing:
 
     def _comparable(self, other: Artifact, artifact: Artifact) -> Artifact:
         """A copy of `other` that can differ from `artifact` only in the settings that `artifact` depends on."""
-        view = copy(other)
-        view.settings = {name: other.settings.get(name) for name in artifact.settings}
+        view, manifest = copy(other), other.manifest() if other.settings else None  # a damaged one has no settings
+        recorded = (manifest and self.stage.recorded(other.folder, manifest)) or other.settings
+        view.settings = {name: recorded.get(name) for name in artifact.settings}
         view.settings |= {name: value for name, value in artifact.settings.items() if name == ATTEMPT}
         return view
 

@@ -215,8 +215,12 @@ class Artifact:
             shards.check_if_small()
 
     def differences(self, other: Artifact) -> list[str]:
-        """Each setting that differs, as "name: its value here -> its value in `other`"."""
-        return list(_differences(self.settings, other.settings))
+        """Each setting that differs, as "name: its value here -> its value in `other`".
+
+        One that `other` does not record may be obsolete, so it is listed only if nothing else differs.
+        """
+        current = {name: value for name, value in self.settings.items() if name in other.settings}
+        return list(_differences(current, other.settings)) or list(_differences(self.settings, other.settings))
 
     def changes(self, other: Artifact) -> str:
         """The differences on one line, with digests cut short."""
@@ -269,9 +273,9 @@ def _own_manifest(folder: Folder, stage: str) -> Manifest | None:
 
 
 def _differences(ours: dict[str, Any], theirs: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    """Yields each setting that differs. A group that only one side has counts as one setting."""
+    """Yields each setting that differs. A missing one is null, and a group that only one side has is one setting."""
     for name in sorted(ours | theirs):
-        here, there = ours.get(name, "unset"), theirs.get(name, "unset")
+        here, there = ours.get(name), theirs.get(name)
         if isinstance(here, dict) and isinstance(there, dict):
             yield from _differences(here, there, f"{prefix}{name}.")
         elif _shown(here) != _shown(there):

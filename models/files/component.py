@@ -88,7 +88,8 @@ class Component:
         named = sorted(filter(None, variants))
         variant = self.variant or next(name for name in (*_VARIANTS, *named) if name in variants)
         if variant not in variants:
-            raise ModelError(f"{self} has no variant {variant}. Name one that it has: {', '.join(named) or 'none'}.")
+            advice = f"Name one that it has: {', '.join(named)}" if named else "It has no variants, so drop that option"
+            raise ModelError(f"{self} has no variant {variant}. {advice}.")
         return min(weights for weights in found if weights.variant == variant)
 
     def _fetch(self, name: str) -> Path:

@@ -78,6 +78,8 @@ def review(jobs: Sequence[Job], sweeps: Sequence[Sweep] = ()) -> Review:
     for artifact in others:
         if (artifact.stage, artifact.key) not in read:
             reason = kept.get(artifact) or _why_unused(artifact, [*own[artifact.stage].values()], jobs[0])
+            if artifact not in kept and (status := artifact.status()).state != "complete":
+                reason = f"{status.state}, {status.done:,}/{status.total:,}; {reason}"
             verdict = Verdict(artifact, sum(deletable(artifact.folder).values()), reason)
             (found.kept if artifact in kept else found.unused).append(verdict)
     found.unused.sort(key=lambda it: -it.size)  # on a full disk the first must make room for the rest

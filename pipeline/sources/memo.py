@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import random
+import threading
 import time
 import uuid
 import zipfile
@@ -27,6 +28,7 @@ SETTLING_SECONDS = 3.0
 """Timestamps are coarse, so a file written just now could change again without showing it."""
 _THREADS = 4
 _MIN_PARTS_FOR_BAR = 64
+_loading = threading.Lock()  # NumPy parses headers with `ast`, which is not thread-safe in CPython 3.11
 
 
 class Stamp(NamedTuple):
@@ -52,7 +54,7 @@ def memoized(kind: str, stamp: Stamp | None, read: Callable[[], Memo]) -> Memo:
     key = hashlib.sha256(f"{VERSION} {kind}".encode() + stamp.key)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     memo = cache / "xyzflow" / "sources" / f"{key.hexdigest()}.npz"
-    with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), memo.open("rb") as file:
+    with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), memo.open("rb") as file, _loading:
         return dict(np.load(file, allow_pickle=False))
 
     settled = time.time() - stamp.changed > SETTLING_SECONDS

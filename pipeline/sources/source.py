@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.labels import numbered
+from ...models.labels import misplaced, numbered
 from ...storage.remote import shown
 from ..config.data import Data
 from ..errors import PipelineError
@@ -102,6 +102,11 @@ def _classes_and_labels(collection: Collection, data: Data) -> tuple[tuple[str, 
         raise PipelineError(
             f"{shown(data.source or '')} has labels up to {len(collection.names) - 1}, but data.class_names lists "
             f"{len(names)} classes. Name every label from 0 on."
+        )
+    if collection.names == numbered(len(names)) and (moved := misplaced(names, collection.names)):
+        raise PipelineError(
+            f"data.class_names lists the source's own numbers in another order: {names[moved[0]]!r} is its label "
+            f"{moved[1]}, and would name label {moved[0]}. The list only names labels, so give it in their order."
         )
     return names, collection.labels
 

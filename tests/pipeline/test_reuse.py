@@ -107,10 +107,23 @@ def test_renaming_an_outside_teachers_class_reuses_its_trajectories(trained, tmp
     assert run_stage("generate", outside).action == "reused"
 
 
-@pytest.mark.parametrize("data", ["digits", "null"])
-def test_the_teachers_names_in_another_order_are_refused_by_the_student_too(trained, data):
+def test_a_sources_own_numbers_in_another_order_are_refused(tmp_path):
+    with pytest.raises(PipelineError, match="own numbers in another order: '1' is its label 1, and would name label 0"):
+        runner.check(job(tmp_path, f"data.class_names={json.dumps(list('1023456789'))}"), "prepare")
+    runner.check(job(tmp_path, f"data.class_names={json.dumps([str(n) for n in range(1, 11)])}"), "prepare")
+
+
+def test_a_store_that_does_not_record_its_classes_differs_only_in_what_was_changed(trained):
+    store = artifact(job(trained), "prepare")
+    store.record_settings({name: value for name, value in store.settings.items() if name != "classes"})
+    reason = standings(job(trained, "data.pad=true"), "prepare")["prepare"].reason()
+    assert reason == "settings differ (data.pad: false -> true)"
+
+
+@pytest.mark.parametrize(("data", "then"), [("digits", "would name label 0"), ("null", "the data's 0")])
+def test_the_teachers_names_in_another_order_are_refused_by_the_student_too(trained, data, then):
     teacher, swapped = artifact(job(trained), "teacher").folder, json.dumps(list("1023456789"))
-    with pytest.raises(PipelineError, match="another order: '1' is its label 1, and the data's 0"):
+    with pytest.raises(PipelineError, match=f"another order: '1' is its label 1, and {then}"):
         settings = f"teacher.source={teacher}", f"data.source={data}", f"data.class_names={swapped}"
         runner.check(job(trained, *settings), "distill")
 

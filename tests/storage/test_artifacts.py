@@ -31,13 +31,19 @@ def test_the_key_depends_on_the_settings_alone(workdir):
 def test_differences_name_each_setting(workdir):
     old = workdir.artifact("distill", {"distill": {"lr": 0.001, "steps": 5}, "schedule": [5, 4]})
     new = workdir.artifact("distill", {"distill": {"lr": 0.002, "steps": 5}, "schedule": (5, 4), "seed": 1})
-    assert old.differences(new) == ["distill.lr: 0.001 -> 0.002", "seed: unset -> 1"]
+    assert old.differences(new) == ["distill.lr: 0.001 -> 0.002", "seed: null -> 1"]
+
+
+def test_an_obsolete_setting_shows_only_if_nothing_else_differs(workdir):
+    old = workdir.artifact("distill", {"lr": 1, "log_every": 5, "clip": None})
+    assert old.differences(workdir.artifact("distill", {"lr": 2, "muon_lr": None})) == ["lr: 1 -> 2"]
+    assert old.differences(workdir.artifact("distill", {"lr": 1, "muon_lr": None})) == ["log_every: 5 -> null"]
 
 
 def test_a_group_that_one_side_lacks_is_one_difference(workdir):
     old = workdir.artifact("evaluate", {"models": {"teacher": {"model": "a", "steps": 50}}})
     new = workdir.artifact("evaluate", {"models": {"regression": {"model": "b"}}})
-    assert old.differences(new) == ["models.regression: unset -> set", "models.teacher: set -> unset"]
+    assert old.differences(new) == ["models.regression: null -> set", "models.teacher: set -> null"]
 
 
 def test_an_artifact_goes_from_running_to_complete(workdir, model):

@@ -80,6 +80,11 @@ def test_of_several_variants_the_best_is_taken_unless_one_is_named(tmp_path, cap
         describe_teacher(source, {"variant": "bf16"})
 
 
+def test_a_variant_of_weights_that_have_none_is_to_be_dropped(tmp_path):
+    with pytest.raises(ModelError, match=r"no variant fp16\. It has no variants, so drop that option"):
+        describe_teacher(save(marked(0), tmp_path), {"variant": "fp16"})
+
+
 def test_a_replaced_missing_or_foreign_shard_is_noticed(tmp_path):
     source = save(marked(1), tmp_path / "first", max_shard_size="30KB")
     before = describe_teacher(source, {}).fingerprint

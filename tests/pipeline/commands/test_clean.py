@@ -51,6 +51,15 @@ def test_a_study_that_has_not_run_keeps_the_stages_that_its_cells_have_yet_to_fi
     assert (store.exists(), student.exists()) == (False, True)
 
 
+def test_an_unfinished_folder_is_listed_with_its_progress(trained):
+    finished, (own,) = older(trained, "teacher"), Workdir(trained).artifacts("distill")
+    with Workdir(trained).artifact("distill", own.settings | {"seed": 99}).working(900) as begun:
+        begun.update(341)
+    lines = clean(trained)
+    assert f"{begun.folder}  partial, 341/900; settings differ" in lines
+    assert f"{finished}  settings differ" in lines
+
+
 def test_older_work_stays_while_the_configs_own_is_damaged(trained):
     (own,) = trained.glob("adversarial/*/model.safetensors")
     old = older(trained, "adversarial")
