@@ -16,8 +16,7 @@ BEGUN_BY = "flow_run"  # in a manifest's info
 def new_attempt(name: str, job: Job, flow_run: str) -> Iterator[None]:
     """Makes a new, empty artifact the stage's latest, unless this flow run has done so before."""
     latest, attempt = _artifact(name, job, False), _artifact(name, job, True)
-    manifest = latest.manifest() if latest else None
-    if attempt is None or (manifest and manifest.info.get(BEGUN_BY) == flow_run):
+    if attempt is None or (latest and latest.info.get(BEGUN_BY) == flow_run):
         yield
         return
     attempt.update(None, **{BEGUN_BY: flow_run})
@@ -27,7 +26,7 @@ def new_attempt(name: str, job: Job, flow_run: str) -> Iterator[None]:
         # If it was refused before it began, say for lack of disk, it must not hide the finished work.
         made = attempt.manifest()
         if made and not (made.total or made.complete or Lease(attempt.folder, WORK).anyone_else()):
-            attempt.folder.remove_file(MANIFEST)
+            attempt.folder.remove(MANIFEST)
 
 
 def _artifact(name: str, job: Job, again: bool) -> Artifact | None:

@@ -44,13 +44,11 @@ def up(workdir: str, prefect_port: int = PORT, mlflow_port: int = 5000) -> None:
         logs.mkdir(parents=True, exist_ok=True)
 
     with suppress(KeyboardInterrupt, SystemExit), exit_on_sigterm(), ExitStack() as stack:
-        lease = Lease(Folder(home()), "up")
-        if holder := lease.acquire():  # the two workers would take each other's runs
+        if holder := stack.enter_context(Lease(Folder(home()), "up")):  # two workers would take each other's runs
             raise PipelineError(
                 f"`xyzflow up` is running already, as {holder}, and serves any work directory. "
                 "Use that one, stop it, or set PREFECT_HOME to another folder for this one."
             )
-        stack.callback(lease.release)
         print("Starting Prefect and MLflow...", flush=True)
         services: list[Service] = []
 

@@ -20,8 +20,6 @@ from .manifest import MANIFEST, Manifest
 from .ownership import CHECKPOINTS, STAGES, is_artifact, is_store
 from .shards import STORE, Shards
 
-__all__ = ["CHECKPOINTS", "WORK", "Artifact", "Manifest", "Status", "Workdir"]
-
 log = logging.getLogger(__name__)
 
 _WORKDIR = "{workdir}"  # stands for the work directory in a recorded error
@@ -112,6 +110,10 @@ class Artifact:
         manifest = self.manifest()
         return manifest is not None and manifest.complete
 
+    @property
+    def info(self) -> dict[str, Any]:
+        return manifest.info if (manifest := self.manifest()) else {}
+
     def status(self) -> Status:
         running = bool(Lease(self.folder, WORK).holders())  # asked first: a worker finishes before it lets go
         status = Status(self.stage, "running" if running else "partial", str(self.folder), 0, 0)
@@ -155,13 +157,8 @@ class Artifact:
     @contextmanager
     def claim(self, name: str | int) -> Iterator[bool]:
         """Yields whether we hold the piece, without waiting. Check again that its last holder did not finish it."""
-        lease = Lease(self.folder, f"piece-{name}")
-        mine = lease.acquire() is None
-        try:
-            yield mine
-        finally:
-            if mine:
-                lease.release()
+        with Lease(self.folder, f"piece-{name}") as holder:
+            yield holder is None
 
     def update(self, done: int | None = None, **info: Any) -> None:
         with self._editing() as manifest:

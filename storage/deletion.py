@@ -29,7 +29,7 @@ def delete_files(folder: Folder, names: Iterable[str]) -> None:
         if link := folder.first_link(name):
             log.debug("%s stays, since %s is a link.", folder / name, link)
         else:
-            folder.remove_file(name)
+            folder.remove(name)
             emptied.update(PurePosixPath(name).parents[:-1])
     for directory in sorted(emptied, reverse=True):
         folder.remove_if_empty(str(directory))

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from .errors import MissingError, StorageError
 
@@ -144,17 +144,11 @@ def _read_range(path: str, start: int, length: int) -> bytes:
 class Disk:
     """The file operations that a `Folder` needs, by absolute path. `Remote` has the same ones for URLs."""
 
-    def exists(self, path: str) -> bool:
-        return self._stat(path) is not None
-
-    def size_of(self, path: str) -> int | None:
-        found = self._stat(path)
-        return found.st_size if found and stat.S_ISREG(found.st_mode) else None
-
-    def _stat(self, path: str) -> os.stat_result | None:
-        """None only if the file is absent. `Path.exists` would take some other failures for absence."""
+    def info(self, path: str) -> dict[str, Any] | None:
+        """The type and size, as fsspec gives them. Unlike `Path.exists`, it takes no other failure for absence."""
         with explained("read", path), suppress(FileNotFoundError, NotADirectoryError):
-            return Path(path).stat()
+            found = Path(path).stat()
+            return {"type": "file" if stat.S_ISREG(found.st_mode) else "other", "size": found.st_size}
         return None
 
     def read(self, paths: Sequence[str]) -> list[bytes]:
@@ -193,14 +187,6 @@ class Disk:
         return found
 
     def remove(self, path: str) -> None:
-        target = Path(path)
-        with explained("remove", path), suppress(FileNotFoundError):
-            if target.is_dir() and not target.is_symlink():
-                shutil.rmtree(target)
-            else:
-                target.unlink()
-
-    def remove_file(self, path: str) -> None:
         with explained("remove", path):
             Path(path).unlink(missing_ok=True)
 

@@ -82,11 +82,12 @@ class Folder:
         return Path(self._location)
 
     def exists(self, name: str = "") -> bool:
-        return self._system.exists(self._at(name))
+        return self._system.info(self._at(name)) is not None
 
     def size_of(self, name: str) -> int | None:
         """A file's bytes, or None where there is no such file. It takes one look, and no listing."""
-        return self._system.size_of(self._at(name))
+        info = self._system.info(self._at(name))
+        return info["size"] if info and info["type"] == "file" else None
 
     def first_link(self, name: str) -> Path | None:
         """The first symbolic link between this folder and the file, which may itself be one."""
@@ -143,13 +144,9 @@ class Folder:
                 found[name] = size
         return found
 
-    def remove(self, name: str = "") -> None:
-        """Remove a file, or a folder with all it holds. It need not exist."""
-        self._system.remove(self._at(name))
-
-    def remove_file(self, name: str) -> None:
+    def remove(self, name: str) -> None:
         """Remove one file, and never a folder. It need not exist."""
-        self._system.remove_file(self._at(name))
+        self._system.remove(self._at(name))
 
     def remove_if_empty(self, name: str = "") -> None:
         self._system.remove_if_empty(self._at(name))
@@ -201,15 +198,15 @@ class Folder:
                 self._system.put(source.path / name, self._at(name))
 
     @contextmanager
-    def local(self, exclude: Collection[str] = ("checkpoints",)) -> Iterator[Path]:
-        """The folder itself when it is local, and otherwise a temporary download without the names in `exclude`."""
+    def local(self) -> Iterator[Path]:
+        """The folder itself when it is local, and otherwise a temporary download without checkpoints and leases."""
         if isinstance(self._system, Disk):
             yield self.path
             return
         with ExitStack() as stack:
             with using_tmpdir():  # not around the caller's block, which may fill another disk
                 directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="xyzflow-")))
-                for name in self.files({*exclude, "leases"}):
+                for name in self.files(("checkpoints", "leases")):
                     self._system.get(self._at(name), directory / name)
             yield directory
 

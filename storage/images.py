@@ -31,7 +31,7 @@ class ImageLayout:
         object.__setattr__(self, "classes", tuple(self.classes))
 
 
-class _Index(NamedTuple):
+class _Contents(NamedTuple):
     starts: np.ndarray  # (shards + 1,): the index of each shard's first row
     image_count: int
     views: int
@@ -139,7 +139,7 @@ class ImageStore:
         return TarFormat("latents", "<f2", (views, *self.layout.latent_shape), self.layout.shard_size)
 
     @cached_property
-    def _index(self) -> _Index:
+    def _index(self) -> _Contents:
         self._shards.require(self._shards.count)  # a gap would shift every index after it
         records = self._shards.contents([record for _, record in sorted(self._shards.held().items())])
         starts = np.cumsum([0, *(record["rows"] for record in records)])
@@ -150,4 +150,4 @@ class ImageStore:
             )
         has_pixels = [not r["rows"] or any(name.startswith("images/") for name in r["files"]) for r in records]
         image_count = int(starts[[*has_pixels, False].index(False)])
-        return _Index(starts, image_count, max(views, default=1), [name for r in records for name in r["skipped"]])
+        return _Contents(starts, image_count, max(views, default=1), [name for r in records for name in r["skipped"]])

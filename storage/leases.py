@@ -50,6 +50,15 @@ class Lease:
         self._file = ""
         self._lost = False
 
+    def __enter__(self) -> str | None:
+        """Holds the lease for the block and gives None, or gives who holds it."""
+        self._refused_by = self.acquire()
+        return self._refused_by
+
+    def __exit__(self, *_: object) -> None:
+        if self._refused_by is None:
+            self.release()
+
     def holders(self) -> list[str]:
         """The live holders other than this one, in words. Writes nothing."""
         return [who for file in self._others() if (who := self._holder(file))]
@@ -83,7 +92,7 @@ class Lease:
         self._released.set()
         try:
             self._heartbeat.join()
-            self._folder.remove_file(self._file)
+            self._folder.remove(self._file)
         except StorageError as error:
             self._lock.close()  # the unlocked token tells this machine that the holder is gone
             log.warning("The lease is left to lapse. %s", error)
@@ -124,7 +133,7 @@ class Lease:
         return None
 
     def _forget(self, file: str) -> None:
-        self._folder.remove_file(file)
+        self._folder.remove(file)
         with suppress(OSError):  # the token may be another user's
             self._lock_path(file).unlink()
 
@@ -209,14 +218,11 @@ def backing_off() -> Iterator[None]:
 @contextmanager
 def in_turn(folder: Folder, name: str, unless: Callable[[], object] = lambda: False) -> Iterator[bool]:
     """Wait for the lease, and hold it for the block. As soon as `unless` is true, yields False without it."""
-    lease = Lease(folder, name)
     for _ in backing_off():
         if unless():
             yield False
             return
-        if lease.acquire() is None:
-            break
-    try:
-        yield True
-    finally:
-        lease.release()
+        with Lease(folder, name) as holder:
+            if holder is None:
+                yield True
+                return

@@ -115,29 +115,20 @@ class Remote:
                 _answered.add(self.protocol)
                 return result
 
-    def exists(self, url: str) -> bool:
-        return self._info(url) is not None  # fs.exists says False in an outage
-
-    def size_of(self, url: str) -> int | None:
-        info = self._info(url)
-        return info["size"] if info and info["type"] == "file" else None
-
-    def _info(self, url: str) -> dict[str, Any] | None:
+    def info(self, url: str) -> dict[str, Any] | None:
         try:
-            return self._call("read", url, lambda fs, path: fs.info(path))
+            return self._call("read", url, lambda fs, path: fs.info(path))  # fs.exists says False in an outage
         except MissingError:
             return None
 
     def read(self, urls: Sequence[str]) -> list[bytes]:
         # With a start, an object comes in one request, and so from one version of it.
-        return self._ranges([(url, 0, None) for url in urls], must_exist=True)
+        return self.read_ranges([(url, 0, None) for url in urls], must_exist=True)
 
-    def read_ranges(self, ranges: Sequence[tuple[str, int, int]], must_exist: bool) -> list[bytes]:
-        return self._ranges([(url, start, start + length) for url, start, length in ranges], must_exist)
-
-    def _ranges(self, ranges: Sequence[tuple[str, int, int | None]], must_exist: bool) -> list[bytes]:
-        def read(fs: Any, _: str) -> list[bytes]:
-            urls, starts, ends = map(list, zip(*ranges, strict=True))
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int | None]], must_exist: bool) -> list[bytes]:
+        def read(fs: Any, _path: str) -> list[bytes]:
+            urls, starts, _ = map(list, zip(*ranges, strict=True))
+            ends = [None if length is None else start + length for _, start, length in ranges]
             pieces = fs.cat_ranges([fs._strip_protocol(url) for url in urls], starts, ends, on_error="return")
             for piece in pieces:
                 past_the_end = isinstance(piece, OSError) and _s3_answer(piece)[0] == 416
@@ -195,19 +186,6 @@ class Remote:
             return {}
 
     def remove(self, url: str) -> None:
-        def remove(fs: Any, path: str) -> None:
-            # File by file: fs.rm would read a * or [ in the path as a pattern.
-            for file in fs.find(path):
-                with suppress(FileNotFoundError):
-                    fs.rm_file(file)
-            if self.protocol not in _OBJECT_STORES:
-                for directory in sorted(fs.find(path, withdirs=True), reverse=True):
-                    fs.rmdir(directory)
-
-        with suppress(MissingError):
-            self._call("remove", url, remove)
-
-    def remove_file(self, url: str) -> None:
         with suppress(MissingError):
             self._call("remove", url, lambda fs, path: fs.rm_file(path))
 

@@ -33,7 +33,7 @@ Finding = tuple[Damage, list[str]]  # with the artifact's files that a repair re
 
 def verify(workdir: Workdir | Folder | str | os.PathLike[str], repair: bool = False) -> list[Damage]:
     """All the damage found. A repair removes just those pieces, so that running their stages again remakes them."""
-    workdir = workdir if isinstance(workdir, Workdir) else Workdir(workdir)
+    workdir = Workdir(str(workdir))
     workdir.require()
     for folder in workdir.foreign_folders():
         log.warning("%s is left alone: nothing shows that XYZFlow wrote it. If it did, delete it.", folder / MANIFEST)
@@ -56,11 +56,8 @@ def _check(artifact: Artifact) -> list[Finding] | None:
 
 
 def _repair(artifact: Artifact) -> list[Finding] | None:
-    lease = Lease(artifact.folder, WORK)
-    if lease.acquire():
-        return None
-    try:
-        if lease.anyone_else():  # a rank may hold just the claim on its shard
+    with (lease := Lease(artifact.folder, WORK)) as holder:
+        if holder or lease.anyone_else():  # a rank may hold just the claim on its shard
             return None
         lease.sweep()
         artifact.folder.sweep()
@@ -68,8 +65,6 @@ def _repair(artifact: Artifact) -> list[Finding] | None:
             findings = list(_inspect(artifact))
             _remove(artifact, findings)
         return findings
-    finally:
-        lease.release()
 
 
 def _remove(artifact: Artifact, findings: list[Finding]) -> None:

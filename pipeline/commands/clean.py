@@ -72,8 +72,7 @@ def review(jobs: Sequence[Job], sweeps: Sequence[Sweep] = ()) -> Review:
             kept[artifact] = why
 
     staying = [*kept, *(artifact for found in own.values() for artifact in found.values())]
-    manifests = filter(None, (artifact.manifest() for artifact in staying))
-    read = {(stage, key) for manifest in manifests for stage, key in manifest.info.get("uses", ())}
+    read = {(stage, key) for artifact in staying for stage, key in artifact.info.get("uses", ())}
     found = Review(workdir, [], [], named.reach(Folder(Embedded(workdir).folder)))
     for artifact in others:
         if (artifact.stage, artifact.key) not in read:

@@ -6,7 +6,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from ...storage.artifacts import Artifact
 from ...storage.leases import in_turn
 from ...storage.scratch import scratch
 from ..errors import USER_ERRORS, PipelineError
@@ -105,14 +104,14 @@ class Worker:
         """Log the cell to MLflow as a nested run, once among all workers and reruns."""
         result, key = self.finished[cell.name], f"tracked: {cell.name}"
         with in_turn(self.artifact.folder, "record"):
-            if _info(self.artifact).get(key) == result.evaluation:
+            if self.artifact.info.get(key) == result.evaluation:
                 return
             facts = {"row": cell.row.name, "model": cell.model, "seed": cell.job.config.seed, "steps": result.steps}
             facts |= {"extractor": result.results.extractor, "evaluation": result.evaluation}
             with scratch() as folder:
                 (picture := folder / "samples.png").write_bytes(result.samples)
                 tracker.child(cell.name, facts | cell.row.settings, result.metrics, [picture])
-            done = sum(name.startswith("tracked: ") for name in _info(self.artifact) | {key: None})
+            done = sum(name.startswith("tracked: ") for name in self.artifact.info | {key: None})
             self.artifact.update(done, **{key: result.evaluation})
 
     def _publish(self, summary: Summary, tracker: Tracker) -> None:
@@ -126,8 +125,3 @@ class Worker:
                 self.artifact.folder.upload(folder)
             else:
                 self.artifact.finish(folder)
-
-
-def _info(artifact: Artifact) -> dict[str, object]:
-    manifest = artifact.manifest()
-    return manifest.info if manifest else {}

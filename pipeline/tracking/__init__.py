@@ -61,8 +61,8 @@ def track(
 
 def send_pending(job: Job, artifact: Artifact) -> None:
     """Send what a finished stage could not, because the server was down or the process was killed."""
-    outbox, manifest = Outbox.of(job.workdir, artifact), artifact.manifest()
-    left_open = manifest is not None and RUN in manifest.info and manifest.info.get(STATUS) != "FINISHED"
+    outbox, info = Outbox.of(job.workdir, artifact), artifact.info
+    left_open = RUN in info and info.get(STATUS) != "FINISHED"
     if left_open or outbox.batches():
         sender = StageSender(outbox, ())
         sender.connect()

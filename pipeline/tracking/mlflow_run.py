@@ -69,8 +69,7 @@ class Run:
                 log.warning("MLflow refused a record (%s): %s", event["kind"], redacted(error.message))
 
     def _find_or_create(self, experiment_name: str) -> entities.Run:
-        manifest = self.artifact.manifest()
-        known = manifest.info.get(RUN) if manifest else None
+        known = self.artifact.info.get(RUN)
         run = self._get(known) if known else None
         if run is None:
             experiment = experiment_id(self.client, experiment_name)

@@ -41,17 +41,13 @@ class Sender:
 
     def send(self, outbox: Outbox, own: bool = False, wait: bool = False) -> None:
         with self.reporting(str(outbox.artifact.folder)):
-            if not outbox.batches():
-                return
-            lease = outbox.lease()
-            while lease.acquire():
-                if not wait:
+            while outbox.batches():
+                with outbox.lease() as holder:
+                    if holder is None:
+                        self._send(outbox, own)
+                if holder is None or not wait:
                     return
                 time.sleep(0.1)
-            try:
-                self._send(outbox, own)
-            finally:
-                lease.release()
 
     def _send(self, outbox: Outbox, own: bool) -> None:
         from .mlflow_run import Run

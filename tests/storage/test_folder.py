@@ -44,8 +44,10 @@ def test_files_are_written_listed_and_removed(folder):
     ]
     assert folder.fingerprint("a/b/c") == {"sha256": hashlib.sha256(b"12345").hexdigest(), "bytes": 5}
     assert pickle.loads(pickle.dumps(folder)).read("a/b/c") == b"12345"
-    folder.remove("a")
-    folder.remove("a")
+    folder.remove("a/b/c")
+    folder.remove("a/b/c")
+    for name in "a/b", "a", "":
+        folder.remove_if_empty(name)
     assert folder.list() == ["é.json"]
     with pytest.raises(MissingError, match="a/b/c"):
         folder.read("a/b/c")

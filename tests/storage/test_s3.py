@@ -46,7 +46,7 @@ def test_files_behave_as_on_a_disk(remote):
     folder.write("ab", b"")
     assert (folder.files(), folder.read("ab"), folder.exists("a")) == ({"a/b": 5, "ab": 0}, b"", True)
     assert folder.read_ranges([("a/b", 1, 2), ("a/b", 4, 9), ("a/b", 7, 1), ("no", 0, 1)]) == [b"23", b"5", b"", b""]
-    folder.remove("a")
+    folder.remove("a/b")
     assert folder.files() == {"ab": 0}
     with pytest.raises(MissingError):
         folder.read("a/b")

@@ -199,7 +199,8 @@ def test_the_card_holds_the_metrics_measured_on_these_weights_also_behind_a_url(
         assert "the row `regression`, scored on 24 images" in card and f"{distance:.2f}" in card
         assert results.extractor in card and "not FID" in card and str(workdir) not in card
         assert torch.equal(xyzflow.load(str(source)).sample([1]), xyzflow.load(tmp_path / str(index)).sample([1]))
-    remote.remove()
+    for name in remote.files():
+        remote.remove(name)
 
 
 def test_other_weights_get_no_metrics_and_damaged_ones_no_export(workdir, tmp_path):
