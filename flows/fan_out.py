@@ -54,7 +54,7 @@ def spread(job: Job, flow_run: FlowRun) -> Outcome:
                 launch("generate", job, flow_run, spans[0])
                 _wait(client, parts)
             finally:
-                _cancel(client, parts)
+                cancel(parts, "The run that offered these shards has taken them back.", running_too=True)
     return replace(launch("generate", job, flow_run), action="ran")
 
 
@@ -107,12 +107,10 @@ def online_workers(client: SyncPrefectClient, pool: str) -> set[str]:
     return {worker.name for worker in workers + client.read_workers_for_work_pool(pool, online)}
 
 
-def _cancel(client: SyncPrefectClient, parts: list[UUID]) -> None:
-    for part in parts:
-        with suppress(Exception):  # one that goes on only makes shards that are wanted
-            state = client.read_flow_run(part).state
-            if state and not state.is_final():
-                ending = Cancelled if state.is_scheduled() else Cancelling
-                client.set_flow_run_state(
-                    part, ending(message="The run that offered these shards has taken them back.")
-                )
+def cancel(runs: list[UUID], message: str, running_too: bool) -> None:
+    """Cancels those of the flow runs that no worker has taken yet, and with `running_too` the unfinished rest."""
+    for run in runs:
+        with suppress(Exception), get_client(sync_client=True) as client:  # one that goes on only does wanted work
+            state = client.read_flow_run(run).state
+            if state and (state.is_scheduled() or (running_too and not state.is_final())):
+                client.set_flow_run_state(run, (Cancelled if state.is_scheduled() else Cancelling)(message=message))

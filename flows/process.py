@@ -51,9 +51,7 @@ class Reporter(logging.Handler):
 def rendezvous_store(folder: Path, count: int) -> distributed.Store:
     """The ranks meet through a file, since torchrun's rendezvous listens on every interface."""
     store = distributed.FileStore(str(folder / "rendezvous"), count)
-    store.set_timeout(
-        COLLECTIVE_TIMEOUT
-    )  # NCCL's first collective waits here, and a store that is handed in keeps its own
+    store.set_timeout(COLLECTIVE_TIMEOUT)  # NCCL's first collective waits here, and torch does not set it for us
     return store
 
 

@@ -13,6 +13,8 @@ from typing import Any
 
 from prefect import get_client
 from prefect.context import get_settings_context
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, PREFECT_UI_URL, get_current_settings, temporary_settings
 
 from ..pipeline.errors import PipelineError
@@ -105,8 +107,5 @@ def _environment(changes: dict[str, str]) -> Iterator[None]:
 
 def _drain() -> None:
     """Prefect sends logs and events from threads, which would otherwise wait for a server that is gone."""
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
     for worker in (APILogWorker, EventsWorker):
         worker.drain_all(timeout=10)

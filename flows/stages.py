@@ -2,8 +2,8 @@
 
 import logging
 import signal
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -15,17 +15,21 @@ from prefect.utilities.urls import url_for
 
 from ..pipeline.errors import USER_ERRORS, PipelineError
 from ..pipeline.job import Job
-from ..pipeline.runner import Outcome, check, require_inputs
+from ..pipeline.runner import Outcome, check, require_inputs, standings
 from ..pipeline.stages import DESCRIPTIONS
 from ..pipeline.stopping import STOPPED
 from ..pipeline.tracking import FlowRun
 from ..pipeline.tracking.redaction import redacted
+from ..storage.artifacts import WORK
+from ..storage.leases import Lease
+from ..storage.manifest import MANIFEST
 from . import LAUNCHER
-from .attempts import new_attempt
 from .fan_out import spread
 from .launch import has_work, launch, uses_gpus
 from .logs import relay, to_flow_run, without_failure_tracebacks
 from .tether import follow
+
+BEGUN_BY = "flow_run"  # in a manifest's info
 
 _follow_worker = cache(lambda: follow(LAUNCHER))
 
@@ -78,6 +82,27 @@ def current_run() -> FlowRun:
     context = FlowRunContext.get()
     assert context is not None and context.flow_run is not None
     return FlowRun(str(context.flow_run.id), url_for(context.flow_run))
+
+
+@contextmanager
+def new_attempt(name: str, job: Job, flow_run: str) -> Iterator[None]:
+    """Makes a new, empty artifact the stage's latest, unless this flow run has done so before.
+
+    So all the ranks, workers and retries of a run with `again` share one attempt.
+    """
+    latest, new = (standings(job, name, again).get(name) for again in (False, True))  # None if the stage is skipped
+    attempt = new.artifact if new else None
+    if attempt is None or (latest and latest.artifact and latest.artifact.info.get(BEGUN_BY) == flow_run):
+        yield
+        return
+    attempt.update(None, **{BEGUN_BY: flow_run})
+    try:
+        yield
+    finally:
+        # If it was refused before it began, say for lack of disk, it must not hide the finished work.
+        made = attempt.manifest()
+        if made and not (made.total or made.complete or Lease(attempt.folder, WORK).anyone_else()):
+            attempt.folder.remove(MANIFEST)
 
 
 def _run(name: str, config: str, workdir: str, overrides: Sequence[str], with_inputs: bool, again: bool) -> Outcome:

@@ -2,18 +2,17 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from prefect import State, flow, get_client, runtime
-from prefect.client.schemas import objects
+from prefect import State, flow, runtime
 from prefect.deployments import run_deployment
-from prefect.states import Cancelled
 
 from ..pipeline.job import Job
 from ..pipeline.sweep.cells import Sweep
 from ..pipeline.sweep.worker import Worker
+from .fan_out import cancel
 from .launch import launch, uses_gpus
 from .logs import relay
 from .stages import current_run, final_state
@@ -54,7 +53,4 @@ def _extra_runs(count: int) -> Iterator[None]:
         runs.extend(run_deployment(runtime.deployment.id, parameters=parameters, timeout=0) for _ in range(count))
         yield
     finally:
-        for run in runs:
-            with suppress(Exception), get_client(sync_client=True) as client:  # one that starts finds nothing to do
-                if client.read_flow_run(run.id).state_type == objects.StateType.SCHEDULED:
-                    client.set_flow_run_state(run.id, Cancelled(message="The study has ended."))
+        cancel([run.id for run in runs], "The study has ended.", running_too=False)

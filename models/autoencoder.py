@@ -50,8 +50,7 @@ class Autoencoder:
     @classmethod
     def load(cls, source: Source) -> Self:
         """From a folder or hub name: of the autoencoder itself, of a pipeline or of a MODEL."""
-        component = _component(source)
-        autoencoder = cls.of(component)
+        autoencoder = cls.of(_component(source))
         autoencoder.source = os.fspath(source)
         return autoencoder
 
@@ -76,10 +75,6 @@ class Autoencoder:
         torch.nn.Module.to(self.module, memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
         self._shift, self._scale = self._normalisation()
         return self
-
-    def latent_shape(self, image_size: int) -> tuple[int, int, int]:
-        channels, downscale = _geometry(type(self.module).__name__, self.module.config)
-        return channels, image_size // downscale, image_size // downscale
 
     @property
     def downscale(self) -> int:

@@ -24,7 +24,7 @@ def label_indices(labels: Labels, classes: Sequence[str]) -> Tensor:
     """
     items = labels.tolist() if hasattr(labels, "tolist") else labels
     if isinstance(items, str):
-        items = [items] if _plain(items) in map(_plain, classes) else [*filter(str.strip, items.split(","))]
+        items = [items] if plain_name(items) in map(plain_name, classes) else [*filter(str.strip, items.split(","))]
     elif not isinstance(items, Iterable):
         items = [items]
     return torch.tensor([_index(label, classes) for label in items], dtype=torch.long)
@@ -60,19 +60,19 @@ def _named(name: str, classes: Sequence[str]) -> int:
     if name.removeprefix("-").isdecimal():
         return _index(int(name), classes)
     synonyms = list(map(_synonyms, classes))
-    matches = [index for index, names in enumerate(synonyms) if _plain(name) in names]
+    matches = [index for index, names in enumerate(synonyms) if plain_name(name) in names]
     if len(matches) == 1:
         return matches[0]
     if matches:
         raise ModelError(f"{name!r} names classes {', '.join(map(str, matches))}. Give the number that you mean.")
-    close = difflib.get_close_matches(_plain(name), sorted(set().union(*synonyms)), n=3)
+    close = difflib.get_close_matches(plain_name(name), sorted(set().union(*synonyms)), n=3)
     hint = f"Did you mean {' or '.join(close)}?" if close else f"Its classes begin: {', '.join(classes[:10])}."
     raise ModelError(f"This model has no class {name!r}. {hint}")
 
 
 def _synonyms(name: str) -> set[str]:
-    return set(map(_plain, [name, *name.split(",")]))
+    return set(map(plain_name, [name, *name.split(",")]))
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return name.casefold().replace("_", " ").strip()

@@ -28,7 +28,7 @@ _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken p
 
 class Ranks:
     def __init__(self, compute: Compute) -> None:
-        from accelerate import PartialState
+        from accelerate import PartialState, utils  # slow to import, and reading a config needs this module
 
         if compute.device == "cuda" and not torch.cuda.is_available():
             advice = unusable_gpu() or "Install a CUDA build, or use auto."
@@ -44,6 +44,7 @@ class Ranks:
         self.dtype: torch.dtype = (
             best_dtype(self.device) if compute.precision == "auto" else getattr(torch, compute.precision)
         )
+        self._accelerate = utils
         self._watchdog = watchdog(compute.timeout) if self.count > 1 else None
 
     @property
@@ -71,33 +72,25 @@ class Ranks:
     def sum(self, tensor: Tensor) -> Tensor:
         """Replaces the tensor's values by their sums over all ranks, and returns it."""
         if self.count > 1:
-            from accelerate.utils import reduce
-
             with self._collective():
                 for bucket in torch.atleast_1d(tensor.detach()).split(BUCKET):
-                    bucket.copy_(reduce(bucket, "sum"))
+                    bucket.copy_(self._accelerate.reduce(bucket, "sum"))
         return tensor
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
-        from accelerate.utils import gather_object
-
         with self._collective():
-            return gather_object([value])
+            return self._accelerate.gather_object([value])
 
     def broadcast(self, value: T) -> T:
         """The first rank's value, on every rank."""
-        from accelerate.utils import broadcast_object_list
-
         with self._collective():
-            return broadcast_object_list([value])[0]
+            return self._accelerate.broadcast_object_list([value])[0]
 
     def wait(self) -> None:
         """Returns once every rank has called it."""
-        from accelerate.utils import wait_for_everyone
-
         with self._collective():
-            wait_for_everyone()
+            self._accelerate.wait_for_everyone()
 
     @contextmanager
     def _collective(self) -> Iterator[None]:

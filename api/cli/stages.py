@@ -6,9 +6,10 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from ..pipeline.bench.options import parse_options
 from ..pipeline.errors import PipelineError
 from ..pipeline.stages import DESCRIPTIONS
-from .options import ConfigName, Overrides, WorkdirOption
+from .options import ConfigName, Overrides, Seeds, WorkdirOption
 
 app = typer.Typer()
 
@@ -87,3 +88,36 @@ def up(
     from ..flows import services
 
     services.up(workdir, prefect_port, mlflow_port)
+
+
+@app.command()
+def sweep(
+    config: ConfigName,
+    workdir: WorkdirOption,
+    study: Annotated[
+        str, Option(metavar="NAME|FILE", help="components, schedules, cells, teachers, probes, budget, or a YAML file.")
+    ],
+    seeds: Seeds = None,
+    overrides: Overrides = None,
+) -> None:
+    """Train, evaluate and report a grid of settings."""
+    from ..pipeline.job import Job
+    from ..pipeline.sweep.cells import Sweep
+
+    opened = Sweep.open(Job.open(config, workdir, overrides or ()), study, seeds)
+    from ..flows.children import exit_on_sigterm
+    from ..flows.launch import launch, uses_gpus
+    from ..pipeline.sweep.worker import Worker
+
+    uses_gpus(opened.job)
+    with exit_on_sigterm():
+        print(Worker(opened, launch).run())
+
+
+@app.command(add_help_option=False, context_settings={"ignore_unknown_options": True})
+def bench(arguments: Annotated[list[str] | None, typer.Argument()] = None) -> None:
+    """Time sampling, generation and training against this device's limit."""
+    options = parse_options("xyzflow bench", arguments or [])  # its own parser has the options, and their help
+    from ..pipeline.bench import suite
+
+    print(suite.bench(**options))

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -27,20 +28,24 @@ _RENAMES = {
 }
 
 
-def read_kl16(path: Path) -> Autoencoder:
+def empty_kl16(channels: tuple[int, ...] = CHANNELS, latent_channels: int = 16) -> Any:
+    """The network on the meta device, without weights."""
     from diffusers import AutoencoderKL
 
-    state = read_state(path, nests=["model", "state_dict"])
     with torch.device("meta"):
-        module = AutoencoderKL(
-            down_block_types=("DownEncoderBlock2D",) * 4 + ("AttnDownEncoderBlock2D",),
-            up_block_types=("UpDecoderBlock2D",) * 5,
-            block_out_channels=CHANNELS,
+        return AutoencoderKL(
+            down_block_types=("DownEncoderBlock2D",) * (len(channels) - 1) + ("AttnDownEncoderBlock2D",),
+            up_block_types=("UpDecoderBlock2D",) * len(channels),
+            block_out_channels=channels,
             layers_per_block=2,
-            latent_channels=16,
+            latent_channels=latent_channels,
             sample_size=256,
             scaling_factor=SCALE,
         )
+
+
+def read_kl16(path: Path) -> Autoencoder:
+    state, module = read_state(path, nests=["model", "state_dict"]), empty_kl16()
     ours = module.state_dict()
     # KL-16's attention has 1×1 convolutions where diffusers has linear layers.
     shapes = {

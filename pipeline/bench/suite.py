@@ -41,7 +41,7 @@ def bench(
     metrics = {f"{row}/{name}": value for row, values in by_row.items() for name, value in values.items()}
     parameters = {"hardware": report.hardware, "precision": report.precision, "torch": report.torch}
     try:
-        from ..tracking.benchmark import log_benchmark
+        from ..tracking import log_benchmark
 
         log_benchmark(path, parameters, metrics | report.speedups() | {"limit": report.limit})
     except ModuleNotFoundError as error:

@@ -56,18 +56,7 @@ class Workload:
 
     def meta_decoder(self) -> Any:
         """KL-16 without weights."""
-        from diffusers import AutoencoderKL
-
-        levels = len(self.decoder_channels)
-        with torch.device("meta"):
-            return AutoencoderKL(
-                down_block_types=("DownEncoderBlock2D",) * levels,
-                up_block_types=("UpDecoderBlock2D",) * levels,
-                block_out_channels=self.decoder_channels,
-                layers_per_block=2,
-                latent_channels=self.grid.channels,
-                scaling_factor=kl16.SCALE,
-            )
+        return kl16.empty_kl16(self.decoder_channels, self.grid.channels)
 
     def meta_dit(self) -> Any:
         """DiT-XL/2 without weights."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from rich.filesize import decimal
 
 from ..job import Job
-from ..runner import STAGES, Standing, check, standings
+from ..runner import STAGES, check, standings
 from .estimates import Estimate, probe
 
 
@@ -27,7 +27,7 @@ def describe_plan(job: Job, timed: bool = True) -> RunPlan:
             lines.append(f"{name:<12} reused   {found[name].artifact.folder}")  # type: ignore[union-attr]
         else:
             standing, estimate = pending[name], estimates.get(name)
-            left, needed = _left(standing), standing.disk_needed()
+            left, needed = standing.stage.total() - standing.done(), standing.disk_needed()
             disk += needed
             lines.append(f"{name:<12} runs     since {standing.reason()}")
             if left:
@@ -47,10 +47,6 @@ def describe_plan(job: Job, timed: bool = True) -> RunPlan:
             "\nThey leave out validation, checkpoints and feature extraction. Memory is that of one process."
         )
     return RunPlan("\n".join(lines), fits)
-
-
-def _left(standing: Standing) -> int:
-    return max(0, standing.stage.total() - standing.done())
 
 
 def _cost(estimate: Estimate | None, seconds: float) -> str:

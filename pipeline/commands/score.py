@@ -22,6 +22,7 @@ from ..reporting.plots import save_pictures
 from ..reporting.results import Results
 from ..sources.decoding import Unreadable
 from ..sources.finding import find_collection
+from ..sources.source import reading
 
 INSPECTED = 32
 """Images of a folder that are looked at to learn their size."""
@@ -78,14 +79,12 @@ def _side(source: str) -> int:
     if adm.is_array_file(source):
         sizes.add(adm.image_layout(Path(source).expanduser())[1][1:])
     else:
-        try:
+        with reading(shown(source)):
             collection = find_collection(source, False)
             count = len(collection.labels)
             for index in range(0, count, -(-count // INSPECTED)):
                 with suppress(Unreadable):
                     sizes.add(collection.image(index).size)
-        except OSError as error:
-            raise PipelineError(f"Cannot read {error.filename or shown(source)}: {error.strerror}.") from None
     sides = {side for size in sizes for side in size}
     if len(sides) != 1:
         raise PipelineError(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ...models.errors import ModelError
 from ...models.files.class_list import read_class_list, split_wordnet_id
+from ...models.labels import plain_name
 from ..errors import PipelineError
 from .collection import MAX_CLASSES
 
@@ -60,12 +61,8 @@ def _matches(own: tuple[str, ...], classes: list[ClassName]) -> list[set[int]]:
     exact, loose = defaultdict(set), defaultdict(set)
     for label, (name, wordnet) in enumerate(classes):
         exact[wordnet or name].add(label)
-        loose[_plain(name)].add(label)
-    return [exact[name] or loose[_plain(name)] for name in own]
-
-
-def _plain(name: str) -> str:
-    return name.casefold().replace("_", " ")
+        loose[plain_name(name)].add(label)
+    return [exact[name] or loose[plain_name(name)] for name in own]
 
 
 def _lines(path: Path) -> list[str]:

@@ -1,12 +1,11 @@
 """Caches on disk what reading some files gave, for as long as those files are unchanged."""
 
 import hashlib
-import logging
+import io
 import os
 import random
 import threading
 import time
-import uuid
 import zipfile
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,9 +15,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from ...storage.errors import StorageError
+from ...storage.folder import Folder
 from ..reporting.progress import progress
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Memo = dict[str, np.ndarray]
@@ -60,13 +59,9 @@ def memoized(kind: str, stamp: Stamp | None, read: Callable[[], Memo]) -> Memo:
     settled = time.time() - stamp.changed > SETTLING_SECONDS
     arrays = read()
     if settled:
-        draft = memo.with_name(f"{uuid.uuid4().hex}.npz")
-        try:
-            memo.parent.mkdir(parents=True, exist_ok=True)
-            np.savez(draft, **arrays)  # type: ignore[arg-type]
-            draft.replace(memo)
-        except OSError as error:  # a read-only home costs time, and nothing else
-            log.debug("Cannot write %s: %s", memo, error)
+        np.savez(content := io.BytesIO(), **arrays)  # type: ignore[arg-type]
+        with suppress(StorageError):  # a read-only home costs time, and nothing else
+            Folder(memo.parent).write(memo.name, content.getvalue())
     return arrays
 
 

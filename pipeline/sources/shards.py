@@ -58,7 +58,7 @@ class Shard:
 
     def unpack(self, copy: Path | None) -> Index:
         if self.parquet:
-            from .parquet import index_parquet  # its libraries take seconds to import
+            from .hugging_face import index_parquet  # its libraries take seconds to import
 
             return index_parquet(self.place, copy, self.name, *self._options[:2])
         codec = next((codec for ending, codec in _CODECS.items() if ending in self._suffix), None)

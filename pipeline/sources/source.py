@@ -6,6 +6,7 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -35,10 +36,8 @@ class Source:
         if data.source is None:
             raise PipelineError("There are no real images to read. Set data.source.")
         self.name, self.pad = shown(data.source), data.pad
-        try:
+        with reading(self.name):
             self._collection = find_collection(data.source, data.labelled, data.label_column)
-        except OSError as error:
-            raise self.cannot_read(error) from None
         self.labelled = data.labelled and self._collection.names is not None
         if self.labelled:
             self.classes, labels = _classes_and_labels(self._collection, data)
@@ -54,28 +53,30 @@ class Source:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the images, their labels and their order. Moving or touching the files does not change it."""
-        try:
+        with reading(self.name):
             digest = hashlib.sha256(self._collection.digest().encode())
-        except OSError as error:
-            raise self.cannot_read(error) from None
         for array in self._order, self.labels:
             digest.update(array.astype("<i8").data)
         return digest.hexdigest()
 
     def pixels(self, position: int, image_shape: tuple[int, ...]) -> np.ndarray:
         """uint8 (C, H, W). Raises `Unreadable`."""
-        try:
+        with reading(self.name):
             return fit(self._collection.image(int(self._order[position])), image_shape, self.pad)
-        except OSError as error:
-            raise self.cannot_read(error) from None
 
     def item_name(self, position: int) -> str:
         return os.fsencode(self._collection.item_name(int(self._order[position]))).decode(errors="backslashreplace")
 
-    def cannot_read(self, error: OSError) -> PipelineError:
-        return PipelineError(
-            f"Cannot read {error.filename or self.name}: {error.strerror}. Make it readable, and run again."
-        )
+
+@contextmanager
+def reading(source: str) -> Iterator[None]:
+    """Turns the system's errors into ones that name the file, or else the source."""
+    try:
+        yield
+    except OSError as error:
+        raise PipelineError(
+            f"Cannot read {error.filename or source}: {error.strerror}. Make it readable, and run again."
+        ) from None
 
 
 def open_source(data: Data) -> Source:

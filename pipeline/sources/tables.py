@@ -107,7 +107,7 @@ def _labelled_files(file: BinaryIO, table: str, chosen: str | None) -> Iterator[
 
 
 def _metadata(file: BinaryIO, kind: str) -> Iterator[dict[str, Any]]:
-    from .rows import csv_rows, jsonl_rows, named_parquet_rows  # datasets takes seconds to import
+    from .hugging_face import csv_rows, jsonl_rows, named_parquet_rows  # datasets takes seconds to import
 
     with scratch() as folder:  # the file may lie in an archive
         with (path := folder / f"metadata.{kind}").open("wb") as out:

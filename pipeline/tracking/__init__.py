@@ -6,22 +6,27 @@ thread empties that whenever the server answers. MLflow is imported only once th
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ...storage.artifacts import WORK, Artifact
+from ...storage.artifacts import WORK, Artifact, Workdir
 from ...storage.leases import Lease
 from .forgetting import forget
 from .outbox import RUN, STATUS, Outbox
-from .sender import connect
-from .stage_sender import StageSender
+from .places import experiment_name
+from .redaction import redacted
+from .sender import StageSender, connect, connected
 from .tracker import Recorder, Tracker
 
 if TYPE_CHECKING:  # the MLflow UI imports this package, and needs no torch
     from ..job import Job
 
-__all__ = ["FlowRun", "Tracker", "connect", "forget", "send_pending", "track"]
+__all__ = ["FlowRun", "Tracker", "connect", "forget", "log_benchmark", "send_pending", "track"]
+
+log = logging.getLogger(__name__)
 
 
 class FlowRun(NamedTuple):
@@ -69,3 +74,21 @@ def send_pending(job: Job, artifact: Artifact) -> None:
         Recorder(outbox).end("FINISHED")
         sender.start()
         sender.finish()
+
+
+def log_benchmark(results: Path, parameters: dict[str, str], metrics: dict[str, float]) -> None:
+    """Records a benchmark as a run: on the user's server, or else in the embedded store beside `results`."""
+    try:
+        with connected(Workdir(results.parent)) as uri:
+            import mlflow
+
+            from .mlflow_run import experiment_id
+
+            mlflow.set_tracking_uri(uri)
+            experiment = experiment_id(mlflow.MlflowClient(uri), experiment_name())
+            with mlflow.start_run(experiment_id=experiment, run_name="bench", tags={"stage": "bench"}):
+                mlflow.log_params(parameters)
+                mlflow.log_metrics(metrics)
+                mlflow.log_artifact(str(results))
+    except Exception as error:  # MLflow's stores and their drivers each have their own kinds
+        log.warning("bench: MLflow did not take the metrics (%s). They are in %s.", redacted(str(error)), results)

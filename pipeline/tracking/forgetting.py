@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 
 from ...storage.artifacts import Artifact, Workdir
 from ...storage.folder import Folder
-from .embedded import Embedded, import_mlflow
+from .embedded import Embedded, Writer, import_mlflow
 from .outbox import IDENTITY, Outbox, identity
 from .redaction import redacted
-from .writer import Writer
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

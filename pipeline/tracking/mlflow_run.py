@@ -50,18 +50,11 @@ class Run:
             self.client.set_tag(self.id, SENDER, self._sender)
 
     def take(self, events: list[Event]) -> None:
-        handlers = {
-            "start": self._start,
-            "metrics": self._metrics,
-            "image": self._image,
-            "files": self._files,
-            "child": self._child,
-            "end": self._end,
-        }
+        """Hands each event to the method that is named for its kind. All the metrics go in one request."""
         metrics = {"kind": "metrics", "rows": [event for event in events if event["kind"] == "metrics"]}
         for event in [metrics, *(event for event in events if event["kind"] != "metrics")]:
             try:
-                handlers[event["kind"]](event)
+                getattr(self, f"_on_{event['kind']}")(event)
             except MlflowException as error:
                 if error.error_code != "INVALID_PARAMETER_VALUE":
                     raise
@@ -93,7 +86,7 @@ class Run:
     def _search(self, experiment: str, tag: str, value: str) -> entities.Run | None:
         return next(iter(self.client.search_runs([experiment], f"tags.`{tag}` = '{value}'", max_results=1)), None)
 
-    def _start(self, event: Event) -> None:
+    def _on_start(self, event: Event) -> None:
         tags = {SOURCE: event["source"], "config": event["source"], NOTE: self._note(event)}
         if event["flow_id"]:
             tags["prefect.flow_run"] = event["flow_id"]
@@ -118,7 +111,7 @@ class Run:
             parts.append(f"[Prefect run]({event['flow_url']})")
         return "\n\n".join([*parts, _verbatim(event["command"])])
 
-    def _metrics(self, batch: Event) -> None:
+    def _on_metrics(self, batch: Event) -> None:
         new = []
         for event in batch["rows"]:
             for name, value in event["values"].items():
@@ -130,7 +123,7 @@ class Run:
                     new.append(Metric(key, value, event["time"], event["step"]))
         self.client.log_batch(self.id, metrics=new)
 
-    def _image(self, event: Event) -> None:
+    def _on_image(self, event: Event) -> None:
         key, step = _key(event["name"]).replace(":", "_"), event["step"]
         stem = f"images/{key.replace('/', '~')}+step+{step}+"
         paths = [file.path for file in self.client.list_artifacts(self.id, "images")]
@@ -138,14 +131,14 @@ class Run:
             image = Image.open(io.BytesIO(b64decode(event["png"])))
             self.client.log_image(self.id, image, key=key, step=step, timestamp=event["time"], synchronous=True)
 
-    def _files(self, event: Event, run_id: str | None = None) -> None:
+    def _on_files(self, event: Event, run_id: str | None = None) -> None:
         with scratch() as directory:
             for name, content in event["files"].items():
                 path = directory / Path(name).name
                 path.write_bytes(b64decode(content))
                 self.client.log_artifact(run_id or self.id, str(path))
 
-    def _child(self, event: Event) -> None:
+    def _on_child(self, event: Event) -> None:
         for earlier in all_pages(self.client.search_runs, [self.experiment], f"tags.`{PARENT}` = '{self.id}'"):
             if earlier.info.run_name == event["name"]:
                 self.client.delete_run(earlier.info.run_id)
@@ -156,10 +149,10 @@ class Run:
         child = self.client.create_run(self.experiment, event["time"], tags, event["name"]).info.run_id
         metrics = [Metric(_key(name), value, event["time"], 0) for name, value in event["values"].items()]
         self.client.log_batch(child, metrics, _parameters(event["parameters"]))
-        self._files(event, child)
+        self._on_files(event, child)
         self.client.set_terminated(child, "FINISHED", event["time"])
 
-    def _end(self, event: Event) -> None:
+    def _on_end(self, event: Event) -> None:
         status = event["status"]
         if status == "SCHEDULED" and self.artifact.complete:  # another worker has made the rest since
             status = "FINISHED"

@@ -23,7 +23,7 @@ def recorded_root(uri: str) -> str:
 def follow(uri: str, artifacts: Path) -> tuple[str, str]:
     """Makes this process look in `artifacts` for the store's files. Returns the recorded root and the real one."""
     _roots[uri] = recorded_root(uri), f"{artifacts.as_uri()}/"
-    get_registered_artifact_repositories()["file"] = _MovedRepository  # type: ignore[assignment]
+    get_registered_artifact_repositories()["file"] = _MovedFiles  # type: ignore[assignment]
     return _roots[uri]
 
 
@@ -34,12 +34,10 @@ def experiment_location(uri: str, name: str) -> str | None:
 
 def files_on_disk(uri: str, location: str) -> Path | None:
     """The folder behind an artifact location, if the store is an embedded one."""
-    return (
-        Path(_MovedRepository(location, uri).artifact_dir) if uri in _roots and location.startswith("file:") else None
-    )
+    return Path(_MovedFiles(location, uri).artifact_dir) if uri in _roots and location.startswith("file:") else None
 
 
-class _MovedRepository(LocalArtifactRepository):
+class _MovedFiles(LocalArtifactRepository):
     def __init__(self, artifact_uri: str, tracking_uri: str | None = None, registry_uri: str | None = None) -> None:
         recorded, real = _roots.get(tracking_uri or mlflow.get_tracking_uri(), ("", ""))
         if artifact_uri.startswith(recorded):

@@ -74,7 +74,7 @@ class Outbox:
 
     def batches(self) -> list[str]:
         """The batches still to be sent, oldest first."""
-        return self._all()
+        return list(filter(_BATCH.fullmatch, self._folder.list()))
 
     def read(self, batch: str) -> list[Event]:
         return self._document(batch).get("events", [])
@@ -87,15 +87,12 @@ class Outbox:
         self._folder.remove(batch)
 
     def discard(self) -> None:
-        for batch in self._all():
+        for batch in filter(_BATCH.fullmatch, self._folder.list()):
             self._folder.remove(batch)
 
     def lease(self) -> Lease:
         """Held while sending, so that workers who share an artifact make one run and send nothing twice."""
         return Lease(self._folder, "sender")
-
-    def _all(self) -> list[str]:
-        return list(filter(_BATCH.fullmatch, self._folder.list()))
 
     def _write(self, moment: str, marks: str, events: list[Event], experiment: str) -> str:
         batch = f"{moment}-{secrets.token_hex(4)}{marks}.json"
@@ -119,7 +116,7 @@ class KeptOutbox(Outbox):
         return Folder(state_folder(self.workdir) / USUAL / "sent" / self._name)
 
     def batches(self) -> list[str]:
-        return sorted({*self._all()} - {*self._sent.list()})
+        return sorted({*super().batches()} - {*self._sent.list()})
 
     def mark_sent(self, batch: str) -> None:
         self._sent.write(batch, b"")

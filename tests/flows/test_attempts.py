@@ -1,6 +1,6 @@
 import pytest
 
-from xyzflow.flows.attempts import new_attempt
+from xyzflow.flows.stages import new_attempt
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.job import Job
 from xyzflow.pipeline.runner import run_stage

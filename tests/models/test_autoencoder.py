@@ -40,7 +40,8 @@ def test_the_description_foretells_the_latents_of_every_kind(kind, tmp_path):
     facts, autoencoder = describe_autoencoder(str(tmp_path)), Autoencoder.load(tmp_path)
     latents = autoencoder.encode(PIXELS)
     side = 16 // facts.downscale
-    assert latents.shape[1:] == (facts.channels, side, side) == autoencoder.latent_shape(16)
+    assert latents.shape[1:] == (facts.channels, side, side)
+    assert autoencoder.downscale == 16 // side
     unscaled = latents / module.config.get("scaling_factor", 1)
     torch.testing.assert_close(autoencoder.decode(latents), module.decode(unscaled).sample, atol=1e-4, rtol=1e-4)
 

@@ -26,13 +26,12 @@ from xyzflow.models.networks.transformer import Size, Transformer
 from xyzflow.models.schedule import Schedule
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.job import Job
-from xyzflow.pipeline.tracking import FlowRun, forget, outbox, send_pending, sender, stage_sender, track, writer
-from xyzflow.pipeline.tracking.embedded import Embedded
+from xyzflow.pipeline.tracking import FlowRun, embedded, forget, outbox, send_pending, sender, track
+from xyzflow.pipeline.tracking.embedded import Embedded, Writer
 from xyzflow.pipeline.tracking.mlflow_run import all_pages
 from xyzflow.pipeline.tracking.outbox import Outbox
 from xyzflow.pipeline.tracking.redaction import redacted
 from xyzflow.pipeline.tracking.sender import collecting
-from xyzflow.pipeline.tracking.writer import Writer
 from xyzflow.storage.errors import StorageError
 
 PICTURE = Image.fromarray(np.arange(192, dtype=np.uint8).reshape(8, 8, 3))
@@ -204,7 +203,7 @@ def test_a_stage_killed_just_after_finishing_is_closed_by_the_next_command(job, 
 
 
 def test_a_silent_server_holds_up_neither_training_nor_its_end(job, monkeypatch):
-    monkeypatch.setattr(stage_sender, "FINISH_TIMEOUT", 0.2)
+    monkeypatch.setattr(sender, "FINISH_TIMEOUT", 0.2)
     artifact = job.workdir.artifact("distill", {})
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
@@ -333,9 +332,8 @@ def test_another_experiment_keeps_its_files_in_the_store_too(job, tmp_path, monk
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
     """Moves this process to the machine with that name, which has a home folder of its own."""
-    monkeypatch.setattr(stage_sender, "FINISH_TIMEOUT", 0.2)
-    for module in (sender, stage_sender):
-        monkeypatch.setattr(module, "INTERVAL", 0.05)
+    monkeypatch.setattr(sender, "FINISH_TIMEOUT", 0.2)
+    monkeypatch.setattr(sender, "INTERVAL", 0.05)
 
     def move(name):
         until(lambda: not any(thread.name == "mlflow sender" for thread in threading.enumerate()))
@@ -386,7 +384,7 @@ def test_a_stage_yields_to_up_on_another_machine_and_a_second_up_is_refused(job,
         tracker.metrics({"loss": 1}, 1)
         until(lambda: "mlflow_run" in artifact.manifest().info and steps(client_of(job), artifact) == [1])
         monkeypatch.setattr(socket, "gethostname", lambda: "other login")
-        monkeypatch.setattr(writer, "HANDOVER_TIMEOUT", 0)
+        monkeypatch.setattr(embedded, "HANDOVER_TIMEOUT", 0)
         with pytest.raises(StorageError, match=r"in use by process \d+ on login"), collecting(job.workdir):
             pass
 

@@ -27,7 +27,7 @@ import pytest
 from tests.s3_server import s3_server
 from xyzflow.pipeline.config.data import Data
 from xyzflow.pipeline.errors import PipelineError
-from xyzflow.pipeline.sources import Source, memo, read_images, rows
+from xyzflow.pipeline.sources import Source, hugging_face, memo, read_images
 
 LABELS = [2, 0, 1, 2, 0, 1]
 NUMBERED = ("0", "1", "2"), LABELS
@@ -326,11 +326,11 @@ def test_parquet_that_would_be_misread_is_refused(tmp_path, columns, message):
 
 
 def test_a_large_row_group_is_not_held_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "MAX_GROUP_BYTES", 2**20)
+    monkeypatch.setattr(hugging_face, "MAX_GROUP_BYTES", 2**20)
     table = pa.table({"image": [os.urandom(2**14) for _ in range(2048)]})
     pq.write_table(table, tmp_path / "a.parquet", write_batch_size=8, use_dictionary=False)
     before = pa.total_allocated_bytes()
-    held = [pa.total_allocated_bytes() - before for _ in rows.parquet_rows(tmp_path / "a.parquet")]
+    held = [pa.total_allocated_bytes() - before for _ in hugging_face.parquet_rows(tmp_path / "a.parquet")]
     assert len(held) == 2048
     assert max(held) < table.nbytes / 4
 
