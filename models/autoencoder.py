@@ -95,11 +95,11 @@ class Autoencoder:
 
     def _decode(self, latents: Tensor) -> Tensor:
         if can_fuse(latents.device) and not latents.requires_grad:
-            from .fast.cuda import decoder
+            from .fast.cuda import fused_decoder
 
-            if decoder.fits(self.module):
+            if fused_decoder.fits(self.module):
                 with torch.cuda.device(latents.device):
-                    return decoder.decode(self.module, latents)
+                    return fused_decoder.decode(self.module, latents)
         return self.module.decode(latents).sample
 
     def _in_batches(self, run: Callable[[Tensor], Tensor], inputs: Tensor, pixels: int) -> Tensor:

@@ -8,7 +8,7 @@ import typer
 
 from ..pipeline.errors import USER_ERRORS
 from ..storage.scratch import is_full_disk
-from . import model_commands, stages, workdir
+from . import model_commands, run_commands, workdir
 
 app = typer.Typer(
     help="Distil a 50-step image generator into one that samples patch by patch in 5, 4, 3 and 2 steps.",
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (stages, workdir, model_commands):
+for group in (run_commands, workdir, model_commands):
     app.add_typer(group.app)
 
 

@@ -16,10 +16,10 @@ from ..errors import PipelineError
 from .arrays import IDX_IMAGES, digits, fashion_mnist, idx_pair, idx_training_pair
 from .collection import SPLITS, Collection, is_junk
 from .decoding import is_image_name
-from .folders import ImageFolder
+from .image_folder import ImageFolder
+from .label_tables import is_table_name
 from .listing import Listing, ZipListing
 from .shards import ShardedImages, shard_suffix
-from .tables import is_table_name
 from .urls import is_http, matching_urls, urls_in
 
 MAX_SHARDS = 100_000

@@ -19,8 +19,8 @@ from ...storage.remote import is_url
 from ...storage.scratch import scratch
 from ..errors import PipelineError
 from .index import Index, Item, indexed
+from .label_tables import PREVIEW_ROWS, label_column, plain
 from .labels import as_text
-from .tables import PREVIEW_ROWS, label_column, plain
 from .urls import download
 
 Row = dict[str, Any]

@@ -16,9 +16,9 @@ from typing import BinaryIO, NamedTuple
 from ..errors import PipelineError
 from .collection import is_junk
 from .decoding import Unreadable, is_image_name
+from .label_tables import is_table_name
 from .labels import in_folder_order
 from .memo import Stamp, file_stamp
-from .tables import is_table_name
 from .tars import MAX_MEMBER_BYTES
 
 _UTF_8 = 0x800

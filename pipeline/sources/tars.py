@@ -16,8 +16,8 @@ from ..errors import PipelineError
 from .collection import MAX_CLASSES, SPLITS, is_junk
 from .decoding import is_image_name
 from .index import Index, Item, indexed
+from .label_tables import is_table_name, listed_labels
 from .labels import NO_LABEL, OR_UNLABELLED, Labels, are_buckets, as_text, encoded, wordnet_ids
-from .tables import is_table_name, listed_labels
 
 MAX_MEMBER_BYTES = 2**30
 _LABEL_KEYS = ("label", "cls", "class")

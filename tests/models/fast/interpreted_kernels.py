@@ -6,7 +6,7 @@ import torch
 from diffusers import AutoencoderKL
 
 from xyzflow.models.context import Context
-from xyzflow.models.fast.cuda import decoder
+from xyzflow.models.fast.cuda import fused_decoder
 from xyzflow.models.fast.cuda.network import FusedNetwork
 from xyzflow.models.grid import Grid
 from xyzflow.models.networks.plan import plan
@@ -38,7 +38,7 @@ def main():
 
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_types": ("UpDecoderBlock2D",) * 2}
     module, codes = randomised(AutoencoderKL(**blocks, block_out_channels=(32, 64))), torch.randn(2, 4, 5, 5)
-    report(decoder.decode(module, codes), module.decode(codes).sample)
+    report(fused_decoder.decode(module, codes), module.decode(codes).sample)
 
 
 if __name__ == "__main__":

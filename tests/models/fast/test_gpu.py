@@ -182,7 +182,7 @@ def test_the_sampler_never_waits_for_the_gpu(build):
 def test_the_fused_decoder_gives_diffusers_pixels(side):
     from diffusers import AutoencoderKL
 
-    from xyzflow.models.fast.cuda import decoder
+    from xyzflow.models.fast.cuda import fused_decoder
 
     torch.manual_seed(0)
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 3, "up_block_types": ("UpDecoderBlock2D",) * 3}
@@ -192,7 +192,7 @@ def test_the_fused_decoder_gives_diffusers_pixels(side):
             parameter += 0.3 * torch.randn_like(parameter)
     codes = torch.randn(3, 4, side, side)
     expected = module.decode(codes).sample
-    assert decoder.fits(module)
+    assert fused_decoder.fits(module)
     assert error(Autoencoder(deepcopy(module)).to("cuda").decode(codes), expected) < 3e-3  # convolutions are TF32
     assert error(Autoencoder(module).to("cuda", torch.bfloat16).decode(codes), expected) < 3e-2
 

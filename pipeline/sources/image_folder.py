@@ -14,10 +14,10 @@ from PIL.Image import Image
 from ..errors import PipelineError
 from .collection import SPLITS, Collection
 from .decoding import Unreadable, decode
+from .label_tables import listed_labels
 from .labels import NO_LABEL, Classes, Labels, are_buckets, are_classes, as_text, classes_of, wordnet_ids
 from .listing import Listing
 from .memo import Memo, memoized, scanned
-from .tables import listed_labels
 
 log = logging.getLogger(__name__)
 
