@@ -58,7 +58,7 @@ def pets(tmp_path):
 def stage_for(workdir, source, **data):
     data = {"source": str(source), "size": 8, "shard_size": 4, **data}
     config = Config(data=data, compute={"device": "cpu", "precision": "float32"})
-    return prepare.Prepare(Job(config, Workdir(workdir / "work"), "config.yaml"))
+    return prepare.PrepareStage(Job(config, Workdir(workdir / "work"), "config.yaml"))
 
 
 def artifact_of(stage):
@@ -254,7 +254,7 @@ def test_what_cannot_work_is_refused_before_any_work(tmp_path, pets):
 
 def test_without_a_source_the_stage_is_skipped(tmp_path):
     job = Job(Config(teacher={"source": "a-teacher"}), Workdir(tmp_path), "config.yaml")
-    assert prepare.Prepare(job).skipped() == "data.source is not set"
+    assert prepare.PrepareStage(job).skipped() == "data.source is not set"
 
 
 RANK = """
