@@ -60,7 +60,7 @@ def test_the_rate_rises_linearly_and_falls_along_a_cosine_to_a_tenth(settings, f
 
 
 def test_the_hinge_heads_learn_to_tell_real_from_fake(trained):
-    tuning = job(trained, "adversarial.steps=99", "adversarial.start_step=98", "adversarial.discriminator_lr=5e-3")
+    tuning = job(trained, "adversarial.steps=199", "adversarial.start_step=198", "adversarial.discriminator_lr=5e-3")
     standing = standings(tuning)["adversarial"]
     objective = standing.stage.objective(
         Work(standing.artifact, standing.inputs, Ranks(tuning.config.compute), Tracker())
@@ -70,14 +70,14 @@ def test_the_hinge_heads_learn_to_tell_real_from_fake(trained):
 
     @torch.no_grad()
     def loss_and_accuracy():
-        batches = [objective.batch(step) for step in range(100, 104)]
+        batches = [objective.batch(step) for step in range(160, 164)]
         real, labels, noise = (torch.cat([b[name] for b in batches]) for name in ("real", "real_labels", "noise"))
         fake = objective.model.sample_latents(labels, noise)
         real, fake = (heads(teacher.features(x, labels), teacher.condition(labels)) for x in (real, fake))
         return discriminator_hinge_loss(real, fake), torch.cat([real.mean(1) > 0, fake.mean(1) < 0]).float().mean()
 
     assert loss_and_accuracy()[0] > 0.9
-    for step in range(90):
+    for step in range(150):  # until about step 110 the accuracy swings, and depends on the processor
         objective.step(step, objective.batch(step))
     loss, accuracy = loss_and_accuracy()
     assert loss < 0.75
