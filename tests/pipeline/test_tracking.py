@@ -34,6 +34,8 @@ from xyzflow.pipeline.tracking.redaction import redacted
 from xyzflow.pipeline.tracking.sender import collecting
 from xyzflow.storage.errors import StorageError
 
+from ..forking import Forked
+
 PICTURE = Image.fromarray(np.arange(192, dtype=np.uint8).reshape(8, 8, 3))
 
 
@@ -488,7 +490,8 @@ with artifact.working(10, shared=True), track(job, artifact, {}, None) as tracke
 
 
 def test_workers_that_start_at_once_share_one_database_and_one_run(tmp_path):
-    workers = [subprocess.Popen([sys.executable, "-c", WORKER, tmp_path, str(step)]) for step in (1, 2)]
+    (script := tmp_path / "worker.py").write_text(WORKER)
+    workers = [Forked(script, [tmp_path, step]) for step in (1, 2)]
     assert [worker.wait() for worker in workers] == [0, 0]
     job = Job.open("smoke", str(tmp_path))
     assert len(all_runs(client_of(job))) == 1

@@ -1,8 +1,6 @@
 import errno
 import os
 import shutil
-import subprocess
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -28,6 +26,8 @@ from xyzflow.pipeline.tracking import Tracker
 from xyzflow.storage.artifacts import Workdir
 from xyzflow.storage.errors import StorageError
 from xyzflow.storage.folder import Folder
+
+from ...forking import Forked
 
 QUICK = [
     "generate.steps=7",
@@ -412,13 +412,9 @@ def test_101_samples_on_two_ranks_are_those_of_one_whatever_the_batch_size(workd
     for size in 7, 100:
         shutil.copytree(workdir, tmp_path / str(size), ignore=shutil.ignore_patterns("features", "evaluate"))
     shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "ACCELERATE_USE_CPU": "true"}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-c", RANK, tmp_path, *QUICK, *settings],
-            env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank, "OMP_NUM_THREADS": "1"},
-        )
-        for rank in "01"
-    ]
+    (script := tmp_path / "rank.py").write_text(RANK)
+    own = [shared | {"RANK": rank, "LOCAL_RANK": rank, "OMP_NUM_THREADS": "1"} for rank in "01"]
+    ranks = [Forked(script, [tmp_path, *QUICK, *settings], environment) for environment in own]
     try:
         alone = Evaluation(workdir, *settings)  # it extends the 40 samples that are there
         assert [rank.wait(300) for rank in ranks] == [0, 0]

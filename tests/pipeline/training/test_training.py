@@ -1,8 +1,7 @@
 import json
+import os
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -23,7 +22,15 @@ from xyzflow.pipeline.training.seeding import seeded
 from xyzflow.storage.checkpoints import Checkpoints
 from xyzflow.storage.folder import Folder
 
+from ...forking import Forked
+
 TRAINERS = ["teacher", "distill", "adversarial"]
+
+
+@pytest.fixture(autouse=True)
+def _forked_ranks(monkeypatch):
+    """Imports would take most of the time. flows/test_launch.py starts ranks as users do."""
+    monkeypatch.setattr("xyzflow.flows.launch.spawn", Forked)
 
 
 def job(workdir, *overrides):
@@ -177,21 +184,20 @@ def test_the_adversarial_loss_waits_for_its_start_step(trained):
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)
-def test_a_stopped_process_goes_on_to_the_weights_of_an_unbroken_run(trained, how):
+def test_a_stopped_process_goes_on_to_the_weights_of_an_unbroken_run(trained, tmp_path, how):
     long = job(trained, "distill.steps=120", "distill.validate_every=1000", "distill.checkpoint_every=7")
     expected = last_checkpoint(path := run_stage("distill", long).path)
     shutil.rmtree(trained / "distill")
     work = standings(long, "distill")["distill"].artifact
-    command = [sys.executable, "-m", "xyzflow", "distill", *long.arguments()]
-    terminal = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}  # a background job ignores it
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **terminal) as process:
-        while work.status().done == 0:
-            assert process.poll() is None
-            time.sleep(0.01)
-        assert work.status().state == "running"
-        process.send_signal(how)
-        said = process.stderr.read()
-    assert process.returncode == (-9 if how == signal.SIGKILL else 128 + how)
+    with (tmp_path / "log").open("wb") as output:
+        process = Forked("xyzflow", ["distill", *long.arguments()], output=output)
+    while work.status().done == 0:
+        assert process.poll() is None
+        time.sleep(0.01)
+    assert work.status().state == "running"
+    os.kill(process.pid, how)
+    assert process.wait() == (-9 if how == signal.SIGKILL else 128 + how)
+    said = (tmp_path / "log").read_text()
     assert (f"stopped at step {last_checkpoint(path).step}," in said) == (how != signal.SIGKILL)
     assert work.status().state == "partial"
     assert 0 < last_checkpoint(path).step < 120
