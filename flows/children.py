@@ -47,9 +47,9 @@ def spawn(
 
 
 def stop(processes: Sequence[Process], grace: float, together: bool = False) -> None:
-    """SIGTERM, and SIGKILL for what is left of them and their descendants after `grace` or a second Ctrl-C.
+    """Sends SIGTERM. After `grace` seconds or a second Ctrl-C, kills what is left of them and their descendants.
 
-    Processes that write a checkpoint `together` have none left to write once one of them has ended.
+    With `together` they write one checkpoint, which is finished once any of them ends, so the wait is then short.
     """
     family = []
     for process in processes:
@@ -72,7 +72,7 @@ def stop(processes: Sequence[Process], grace: float, together: bool = False) -> 
 
 
 def _may_end(process: psutil.Process) -> bool:
-    """A suspended process would never act on SIGTERM."""
+    """Whether the process is worth waiting for. A suspended one would never act on SIGTERM."""
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_STOPPED)
     return False

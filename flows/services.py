@@ -33,7 +33,7 @@ Ctrl-C stops everything."""
 
 
 def up(workdir: str, prefect_port: int = PORT, mlflow_port: int = 5000) -> None:
-    """Returns on Ctrl-C or SIGTERM, once all has stopped."""
+    """Starts the services and watches them. On Ctrl-C or SIGTERM it stops them all, and returns."""
     place = Workdir(workdir)
     if prefect_port == mlflow_port:
         raise PipelineError(f"Prefect and MLflow cannot share port {mlflow_port}. Give each its own.")

@@ -152,7 +152,7 @@ prepare, teacher, generate, distill, adversarial, evaluate = FLOWS.values()  # t
 
 @flow(name="generate-shards", flow_run_name="shards {start}:{stop}", persist_result=False)
 def generate_shards(config: str, workdir: str, start: int, stop: int, overrides: Sequence[str] = ()) -> State[Any]:
-    """One worker's part of generation: the shards from `start` up to, not with, `stop`."""
+    """One worker's part of generation: the shards from `start` to `stop` - 1."""
     shards = range(start, stop)
     return final_state(
         lambda: launch("generate", checked_job(config, workdir, overrides, "generate"), current_run(), shards),

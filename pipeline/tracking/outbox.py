@@ -28,7 +28,7 @@ Event = dict[str, Any]
 
 
 def identity(artifact: Artifact) -> str:
-    """Names an artifact wherever its work directory moves, and apart from an equal one made elsewhere."""
+    """An id for the artifact that survives a move, and differs from that of an equal artifact made elsewhere."""
     manifest = artifact.manifest()
     return f"{artifact.stage}/{artifact.key}/{manifest.created if manifest else ''}"
 
@@ -108,8 +108,8 @@ class Outbox:
 
 
 class KeptOutbox(Outbox):
-    """Behind a URL each machine has its own embedded store, and may vanish with it. So sent batches stay for the
-    next machine, and each store notes which it has."""
+    """The outbox of a work directory behind a URL, where each machine has its own embedded store and may vanish
+    with it. Sent batches are kept for the next machine, and each store notes which ones it has received."""
 
     @property
     def _sent(self) -> Folder:

@@ -122,7 +122,7 @@ def connect(workdir: Workdir) -> str:
 
 @contextmanager
 def collecting(workdir: Workdir) -> Iterator[None]:
-    """Be the embedded store's writer, and send to it what any machine records, for as long as the block lasts."""
+    """For `xyzflow up`: holds the embedded store during the block, and sends it the records of every machine."""
     import_mlflow()
     sender, ended = Sender(workdir, None), threading.Event()
 

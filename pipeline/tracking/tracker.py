@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Tracker:
-    """Records nothing. Ranks other than the first get one."""
+    """What a stage logs to. This base class records nothing, and serves every rank but the first."""
 
     def metrics(self, values: dict[str, float], step: int = 0) -> None:
         """A step that the run already has is ignored, so a resumed stage may send its whole history again."""
@@ -35,7 +35,7 @@ class Tracker:
 
 
 class Recorder(Tracker):
-    """Metrics wait in memory for the sender's next round. All else is rare, and is saved at once."""
+    """Writes to the outbox. Metrics are buffered until the sender's next round, and other events are saved at once."""
 
     def __init__(self, outbox: Outbox) -> None:
         self._outbox = outbox
