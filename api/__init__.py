@@ -36,16 +36,16 @@ def load(
     *,
     trust_remote_code: bool = False,
 ) -> Model:
-    """Open a student or a patch-wise teacher: a MODEL or an export, by folder, URL or hub name.
+    """Open a student or a teacher: a MODEL, an export or a diffusers pipeline, by folder, URL or hub name.
 
     `dtype` is that of the network's weights, float32 unless given. A model with a network of a user's own holds
     code, which runs only with `trust_remote_code`.
     """
-    from .models.model import Model
+    from .models.teachers.opening import open_model
 
     if "://" not in os.fspath(path):
-        return Model.load(path, trust_remote_code is True).to(device, dtype)
+        return open_model(path, trust_remote_code is True).to(device, dtype)
     from .pipeline.model_source import reachable
 
     with reachable(path) as source:
-        return Model.load(source, trust_remote_code is True).to(device, dtype)
+        return open_model(source, trust_remote_code is True).to(device, dtype)

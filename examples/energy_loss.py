@@ -22,8 +22,8 @@ class EnergyLoss(Loss):
         return 2 * torch.cdist(x, y).mean() - among_samples
 
 
-def build(setup: Setup, group: int = 8) -> Loss:
+def build(setup: Setup, group: int = 4) -> Loss:
     """`adversarial.options` arrive as keyword arguments."""
     if group < 2 or setup.settings.batch_size % group:
-        raise ValueError("group must be 2 or more, and divide adversarial.batch_size")
+        raise ValueError(f"group must be 2 or more, and divide adversarial.batch_size, unlike {group}")
     return EnergyLoss(setup, group)

@@ -45,7 +45,7 @@ class Autoencoder:
         # `save` writes these, so a run in bfloat16 costs the saved model no precision.
         self._config = settings(dict(module.config))
         self._weights: Mapping[str, Tensor] = module.state_dict()
-        self._shift, self._scale = self._normalisation()
+        self._shift, self._scale = self.normalisation()
 
     @classmethod
     def load(cls, source: Source) -> Self:
@@ -73,7 +73,7 @@ class Autoencoder:
             dtype = torch.float32  # its activations overflow float16
         torch.nn.Module.to(self.module, device=device, dtype=dtype)
         torch.nn.Module.to(self.module, memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
-        self._shift, self._scale = self._normalisation()
+        self._shift, self._scale = self.normalisation()
         return self
 
     @property
@@ -108,7 +108,7 @@ class Autoencoder:
         outputs = [run(batch.to(device, dtype, memory_format=torch.channels_last)).float() for batch in batches]
         return torch.cat(outputs).contiguous()
 
-    def _normalisation(self) -> tuple[Tensor, Tensor]:
+    def normalisation(self) -> tuple[Tensor, Tensor]:
         """Shift and scale, by channel. They stay on the device: a copy would wait for the sampler to end."""
         config = self.module.config
         shift = torch.tensor(config.get("latents_mean") or config.get("shift_factor") or 0.0)
@@ -122,11 +122,16 @@ def describe_autoencoder(source: Source) -> AutoencoderFacts:
 
 
 def facts_of(component: Component) -> AutoencoderFacts:
+    geometry = latent_geometry(component)
+    return AutoencoderFacts(component.fingerprint(), *geometry)
+
+
+def latent_geometry(component: Component) -> tuple[int, int]:
+    """From its config alone, so no weights are downloaded."""
     try:
-        geometry = _geometry(component.kind, component.config)
+        return _geometry(component.kind, component.config)
     except (KeyError, TypeError) as error:
         raise ModelError(f"The {CONFIG} of {component} is damaged ({error}). Copy or download it again.") from error
-    return AutoencoderFacts(component.fingerprint(), *geometry)
 
 
 def find_autoencoder(repository: Repository, *prefixes: str) -> Component:

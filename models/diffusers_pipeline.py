@@ -13,7 +13,7 @@ from torch import Tensor
 from .autoencoder import Autoencoder
 from .errors import ModelError
 from .files.component import settings
-from .files.model_folder import OPTIONAL_KEYS, from_record, optional_keys, to_record
+from .files.model_folder import EXPORTED, OPTIONAL_KEYS, from_record, optional_keys, to_record
 from .labels import Labels, label_indices
 from .model import Guidance, Model, Steps
 from .networks.transformer import Transformer
@@ -130,6 +130,14 @@ class XYZFlowPipeline(DiffusionPipeline):
     def _model(self) -> Model:
         autoencoder = None if self.vae is None else Autoencoder(self.vae).to(self.vae.device, self.vae.dtype)
         return Model(self.transformer, **self.transformer.description._asdict(), autoencoder=autoencoder)
+
+
+def write_pipeline(model: Model, folder: Path) -> None:
+    pipeline = XYZFlowPipeline.from_model(model)
+    pipeline.transformer.save_pretrained(folder / "transformer")
+    if model.autoencoder is not None:
+        model.autoencoder.save(folder / EXPORTED.autoencoder)  # diffusers would record the path it came from
+    pipeline.save_config(folder)
 
 
 def _labels(class_labels: Any, batch_size: int | None, classes: Sequence[str]) -> Tensor:

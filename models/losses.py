@@ -2,12 +2,13 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import mse_loss, relu
+from torch.nn.functional import l1_loss, mse_loss, relu
 
 from .context import Context
 from .networks.base import Network
+from .networks.plan import plan
 from .networks.transformer import Transformer
-from .sampling import Trajectory, gather, result
+from .sampling import Trajectory, gather, result, rollout
 from .schedule import Schedule
 
 
@@ -27,6 +28,14 @@ def regression_loss(
 ) -> Tensor:
     """Eq. 8 on every step of a teacher's trajectory, in one masked pass."""
     return next_shortcut_loss(*_steps(network, trajectory, labels, schedule, context))
+
+
+def rollout_loss(
+    network: Network, trajectory: Trajectory, labels: Tensor, schedule: Schedule, context: Context
+) -> Tensor:
+    """The mean absolute error of the network's own result from the teacher's noise, with gradients through it all."""
+    noise = torch.stack([states[0] for states in trajectory], dim=1)
+    return l1_loss(result(rollout(network, plan(schedule, context), noise, labels)), result(trajectory))
 
 
 def retraced(network: Network, trajectory: Trajectory, labels: Tensor, schedule: Schedule, context: Context) -> Tensor:

@@ -32,7 +32,7 @@ BATCH_TOKENS = 16384
 
 @dataclass
 class Model:
-    """A student, or a patch-wise teacher."""
+    """A student or a teacher."""
 
     network: Network
     schedule: Schedule
@@ -55,7 +55,7 @@ class Model:
 
     @property
     def image_size(self) -> int:
-        """An image's side, in pixels."""
+        """An image's height, in pixels."""
         return self.grid.size * (1 if self.autoencoder is None else self.autoencoder.downscale)
 
     @property
@@ -148,7 +148,7 @@ class Model:
 
     def _batch_size(self, asked: int | None) -> int:
         if asked is None:
-            return max(1, BATCH_TOKENS // self.grid.side**2)
+            return max(1, BATCH_TOKENS // (self.grid.patches * self.grid.patch_tokens))
         if (size := whole_number(asked, "batch size")) < 1:
             raise ModelError(f"The batch size must be at least 1, not {asked}.")
         return size
@@ -186,7 +186,7 @@ class Model:
             return asked
         if self.teacher_times is None:
             return Schedule.uniform(asked)
-        return Schedule.snapped(asked, self.teacher_times)
+        return student_schedule(self.network, asked, self.teacher_times)
 
     def _guidance(self, asked: Guidance | str | None) -> tuple[float, ...] | None:
         weights = per_patch(self.guidance if asked is None else asked, self.grid.patches)
@@ -199,6 +199,12 @@ class Model:
                 "This teacher was trained without label dropout, so it cannot be guided. Leave guidance out."
             )
         return weights
+
+
+def student_schedule(network: Network, steps: Sequence[int], teacher_times: Sequence[float]) -> Schedule:
+    """Each state is one that the teacher passes through, at the teacher's own time."""
+    states = (network.teacher_states(count, len(teacher_times) - 1) for count in steps)
+    return Schedule(tuple(tuple(teacher_times[state] for state in patch) for patch in states))
 
 
 def per_patch(guidance: Guidance | str, patches: int) -> tuple[float, ...]:

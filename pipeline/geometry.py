@@ -7,7 +7,7 @@ from ..models.autoencoder import describe_autoencoder
 from ..models.context import Context
 from ..models.errors import ModelError
 from ..models.files.model_folder import StoredModel
-from ..models.grid import Grid
+from ..models.grid import Grid, WholeImage
 from ..models.networks.transformer import Size
 from ..models.schedule import progressive
 from ..models.teachers.base import TeacherFacts
@@ -18,6 +18,8 @@ from .training.losses.table import loss_named
 
 MAX_SEQUENCE = 32_768
 """Tokens in one training pass. The paper's has 1,088."""
+MAX_CALLS = 25
+"""Of the teacher's own network. Its store holds this many states, among which the times of the calls are searched."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,15 @@ class Space:
     shape: tuple[int, int, int]
     autoencoder: str | None
 
+    @property
+    def pixels(self) -> bool:
+        """Whether the states are grey or RGB images, and not latents."""
+        return self.autoencoder is None and self.shape[0] in (1, 3)
+
 
 @dataclass(frozen=True)
 class StudentDesign:
-    size: Size | None  # a network of the user's own has none
+    size: Size | None  # only the transformer has one
     grid: Grid
     context: Context
     start: str  # "teacher", "scratch" or a MODEL
@@ -39,8 +46,11 @@ class StudentDesign:
 
 
 def outside_teacher(config: Config) -> TeacherFacts | None:
-    source = config.teacher.source
-    return None if source is None else describe_teacher(source, config.teacher.options)
+    teacher = config.teacher
+    facts = None if teacher.source is None else describe_teacher(teacher.source, teacher.options, teacher.scheduler)
+    if teacher.scheduler and not (facts and facts.solver):
+        raise PipelineError("teacher.scheduler is for a diffusers pipeline, and this teacher is none. Remove it.")
+    return facts
 
 
 def why_not_fine_tuned(config: Config) -> str | None:
@@ -51,13 +61,14 @@ def why_not_fine_tuned(config: Config) -> str | None:
     teacher = outside_teacher(config)
     if teacher is None or teacher.has_features or not loss_named(config.adversarial.loss).needs_teacher_features:
         return None
-    return "the teacher lends no features to the discriminator (add `features`, or set adversarial.loss=perceptual)"
+    return "the teacher computes no features for the discriminator (add `features`, or set adversarial.loss=perceptual)"
 
 
 def space(config: Config) -> Space:
     data, teacher = config.data, outside_teacher(config)
     if teacher is not None:
-        channels, size, _ = teacher.image_shape
+        channels, height, width = teacher.image_shape
+        size = height if height == width else f"{width}×{height}"
         for key, given, fixed in ("size", data.size, size), ("channels", data.channels, channels):
             if given not in (None, fixed):
                 raise PipelineError(f"data.{key} is {given}, but the teacher makes {fixed}. Set data.{key}=null.")
@@ -96,6 +107,12 @@ def teacher_guidance(config: Config) -> float | tuple[float, ...]:
     weights, ramp = config.generate.guidance, config.generate.guidance_ramp
     facts, network = outside_teacher(config), teacher_network(config)
     if facts is not None and not facts.takes_guidance:
+        asked = config.student.fitted and "guidance" in config.generate.model_fields_set and set(weights) != {1}
+        if asked and len(facts.classes) > 1:
+            raise PipelineError(
+                "generate.guidance needs the row of the UNet's class table that means no class. "
+                "Name it in teacher.options.null_class, or set generate.guidance=1."
+            )
         return 1.0
     if facts is None and config.teacher.label_dropout == 0 and set(weights) != {1}:
         raise PipelineError(
@@ -121,15 +138,29 @@ def uneven_steps(config: Config, steps: int) -> dict[str, bool]:
 
 
 def student_design(config: Config) -> StudentDesign:
+    if config.student.fitted:
+        return _fitted_design(config)
     student, teacher, shape = config.student, teacher_network(config), space(config).shape
+    for key, unfit in ("student.lora_rank", student.lora_rank), ("distill.steps=0", config.distill.steps == 0):
+        if unfit:
+            raise PipelineError(f"{key} is for student.network=teacher, with a diffusers teacher. Change one of them.")
+    if shape[1] != shape[2]:
+        raise PipelineError(
+            f"Patches need a square, and this teacher makes {shape[2]}×{shape[1]}. Set student.network=teacher."
+        )
     start, own = student.init_from, student.network != "transformer"
     origin: tuple[Size | None, Grid] | None = teacher
     if start not in (None, "teacher", "scratch"):
         stored = StoredModel.open(str(start))
+        if "teacher_network" in stored.record:
+            raise PipelineError("student.init_from is a teacher's own network. Set student.network=teacher.")
         origin = stored.size, stored.grid
     size = None if own else student.size.size() if student.size else origin[0] if origin else None
     if size is None and not own:
-        raise PipelineError("This teacher's weights cannot start a student. Set student.size, such as B.")
+        raise PipelineError(
+            "This teacher's weights cannot start a transformer. Set student.size, such as B, or for a diffusers "
+            "teacher student.network=teacher."
+        )
 
     token = student.token or (origin[1].token if origin else 1)
     cell = student.cell or (teacher[1].cell if teacher and teacher[1].token == token else None)
@@ -158,6 +189,31 @@ def student_design(config: Config) -> StudentDesign:
     _check_sequence(blocks * grid.patch_tokens, "Shorten student.schedule, or raise student.token.")
     bias = student.history_bias if not own and (student.own_history or student.patch_history) else None
     return StudentDesign(size, grid, Context(student.own_history, student.patch_history, prefix), start, bias)
+
+
+def _fitted_design(config: Config) -> StudentDesign:
+    student, teacher = config.student, outside_teacher(config)
+    if teacher is None or teacher.solver is None:
+        raise PipelineError("student.network=teacher needs a diffusers pipeline as teacher.source. Use transformer.")
+    way_out = "For the patch-wise transformer, set student.size, and leave student.network out."
+    for key in "size", "token", "cell", "more_schedules", "options":
+        if getattr(student, key):
+            raise PipelineError(f"The teacher's own network takes no student.{key}. Remove it. {way_out}")
+    if len(student.schedule) > 1 or student.schedule[0] > MAX_CALLS:
+        raise PipelineError(
+            f"For the teacher's own network, student.schedule is its calls: one number up to {MAX_CALLS}. {way_out}"
+        )
+    if config.evaluate.schedule not in (None, student.schedule):
+        raise PipelineError("Steps are fitted for one number of calls. Set student.schedule, not evaluate.schedule.")
+    if (start := student.init_from or "teacher") == "scratch":
+        raise PipelineError(f"The teacher's own network cannot start from scratch. Remove student.init_from. {way_out}")
+    return StudentDesign(None, WholeImage.of(teacher.shape), Context(student.own_history), start, None)
+
+
+def stored_schedules(config: Config) -> list[tuple[int, ...]]:
+    """The schedules whose states the student's store must hold."""
+    student = config.student
+    return [(min(MAX_CALLS, config.generate.steps),)] if student.fitted else list(student.schedules)
 
 
 def parameter_count(size: Size) -> int:

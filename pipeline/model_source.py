@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..models.errors import ModelError
-from ..models.files.model_folder import DESCRIPTION, EXPORTED
+from ..models.files.model_folder import DESCRIPTION, LAYOUTS
 from ..models.files.repository import Source
 from ..models.model import Model
+from ..models.teachers.opening import PIPELINE
 from ..storage.artifacts import Workdir
 from ..storage.folder import Folder
 from ..storage.manifest import Manifest
@@ -27,7 +28,10 @@ def reachable(source: Source) -> Iterator[Source]:
         yield source
         return
     folder = Folder(source)
-    if not (folder.exists(DESCRIPTION) or folder.exists(EXPORTED.description)):  # before a whole store is downloaded
+    described = any(folder.exists(layout.description) for layout in LAYOUTS)
+    if not (
+        described or ((manifest := Manifest.read(folder)) and PIPELINE in manifest.info)
+    ):  # it may be a whole store
         raise ModelError(f"{folder} is not a model: it has no {DESCRIPTION}. `xyzflow status WORKDIR` lists models.")
     with folder.local() as path:
         yield path

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..models.files.model_folder import DESCRIPTION
+from ..models.files.weights import weight_shapes
 from ..models.labels import misplaced, numbered
 from ..models.model import Model
 from ..models.networks.base import Network
@@ -18,7 +19,7 @@ from ..models.teachers.patchwise import PatchwiseTeacher
 from ..storage.artifacts import Artifact
 from .config.schema import Config
 from .errors import PipelineError
-from .geometry import outside_teacher, parameter_count, student_design
+from .geometry import outside_teacher, parameter_count, student_design, training_bytes
 from .sources import open_source
 from .sources.class_names import read_class_names
 from .training.seeding import seeded
@@ -44,8 +45,27 @@ def student_network(config: Config) -> Network:
 
 
 def student_parameters(config: Config) -> int:
+    if config.student.fitted:
+        return sum(shape.numel() for shape in _teacher_shapes(config))
     size = student_design(config).size
     return parameter_count(size) if size else sum(weight.numel() for weight in student_network(config).parameters())
+
+
+def student_bytes(config: Config, steps: int) -> int:
+    """The disk that the student's training takes. The teacher's own network also keeps its best weights."""
+    parameters, rank = student_parameters(config), config.student.lora_rank
+    if not config.student.fitted:
+        return training_bytes(parameters)
+    trained = parameters if steps else 0
+    if rank and steps:
+        trained = sum(rank * (shape[0] + shape[1:].numel()) for shape in _teacher_shapes(config) if len(shape) > 1)
+    return training_bytes(trained) + 4 * 3 * trained + 4 * 2 * parameters * (not steps or bool(rank))
+
+
+def _teacher_shapes(config: Config) -> list[torch.Size]:
+    teacher = outside_teacher(config)
+    assert teacher and teacher.weights
+    return weight_shapes(teacher.weights)
 
 
 def describe_anew(artifact: Artifact, **facts: Any) -> None:
@@ -66,7 +86,7 @@ def describe_anew(artifact: Artifact, **facts: Any) -> None:
 def load_teacher(config: Config, artifact: Artifact) -> Teacher:
     if config.teacher.source is None:
         return PatchwiseTeacher(load_model(config, artifact))
-    return open_teacher(config.teacher.source, config.teacher.options)
+    return open_teacher(config.teacher.source, config.teacher.options, config.teacher.scheduler)
 
 
 def class_names(config: Config) -> tuple[str, ...]:

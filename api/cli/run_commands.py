@@ -95,7 +95,8 @@ def sweep(
     config: ConfigName,
     workdir: WorkdirOption,
     study: Annotated[
-        str, Option(metavar="NAME|FILE", help="components, schedules, cells, teachers, probes, budget, or a YAML file.")
+        str,
+        Option(metavar="NAME|FILE", help="calls, components, schedules, cells, teachers, probes, budget, or a file."),
     ],
     seeds: Seeds = None,
     overrides: Overrides = None,

@@ -19,14 +19,15 @@ RESNET_STAGES = 2
 class AuxiliaryClassifier(nn.Module):
     """Learns to name an image's class and whether it is real, so its features see shapes and the teacher's faults."""
 
-    def __init__(self, channels: int, side: int, classes: int) -> None:
+    def __init__(self, shape: tuple[int, int, int], classes: int) -> None:
         super().__init__()
         self.convolutions = nn.ModuleList()
-        while side > 4:
+        channels, rows, columns = shape
+        while min(rows, columns) > 4:
             width = WIDTHS[min(len(self.convolutions), len(WIDTHS) - 1)]
             self.convolutions.append(nn.Conv2d(channels, width, 4, stride=2, padding=1))
-            channels, side = width, side // 2
-        self.hidden, self.output = nn.Linear(channels * side**2, HIDDEN), nn.Linear(HIDDEN, 2 * classes)
+            channels, rows, columns = width, rows // 2, columns // 2
+        self.hidden, self.output = nn.Linear(channels * rows * columns, HIDDEN), nn.Linear(HIDDEN, 2 * classes)
         for name, weight in self.named_parameters():
             if name.endswith("weight") and name != "output.weight":
                 nn.init.kaiming_normal_(weight, SLOPE)

@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from ..autoencoder import Autoencoder, find_autoencoder
 from ..context import Context
 from ..errors import ModelError
-from ..grid import Grid
+from ..grid import Grid, WholeImage
 from ..networks.base import Network
 from ..networks.plugin import CODE, build_network
 from ..networks.transformer import Size, Transformer
@@ -29,8 +29,11 @@ from .repository import Repository, Source, open_repository
 from .weights import fingerprint, read_weights, weights_fingerprint
 
 FORMAT = "xyzflow-model"
-VERSION, PLUGIN_VERSION = 1, 2
-"""Only a model with a network of a user's own has the second, so that older releases go on reading the others."""
+VERSIONS = {"size": 1, "network": 2, "teacher_network": 3}
+"""By the key that describes the network: the transformer, a user's own, or a diffusers teacher's.
+
+A model has the lowest version that can hold it, so that older releases go on reading what they can.
+"""
 DESCRIPTION = "model.json"
 WEIGHTS = "model.safetensors"
 AUTOENCODER = "autoencoder"
@@ -45,6 +48,8 @@ class FileNames(NamedTuple):
 
 NATIVE = FileNames(DESCRIPTION, WEIGHTS, f"{AUTOENCODER}/")
 EXPORTED = FileNames(f"transformer/{component.CONFIG}", f"transformer/{component.WEIGHTS}", "vae/")
+EXPORTED_FITTED = FileNames("xyzflow.json", "", "")  # which names the other two, as the pipeline's class decides them
+LAYOUTS = NATIVE, EXPORTED_FITTED, EXPORTED
 
 
 class Description(NamedTuple):
@@ -62,7 +67,7 @@ def to_record(network: Network, description: Description, latent: bool) -> dict[
     own = network.record()
     return {
         "format": FORMAT,
-        "version": VERSION if network.plugin is None else PLUGIN_VERSION,
+        "version": VERSIONS[next(iter(own))],
         **dict([next(iter(own.items()))]),  # in the order of stored models, whose digests are of these bytes
         "grid": asdict(network.grid),
         "context": asdict(description.context),
@@ -87,7 +92,7 @@ def optional_keys(description: Description) -> dict[str, Any]:
 def from_record(record: dict[str, Any], origin: object) -> tuple[Size | None, Grid, Description]:
     if record.get("format") != FORMAT:
         raise ModelError(f"{origin} does not describe an XYZFlow model. Check which folder you gave.")
-    if (version := record.get("version")) != (PLUGIN_VERSION if "network" in record else VERSION):
+    if (version := record.get("version")) != max(n for key, n in VERSIONS.items() if key in record or n == 1):
         raise ModelError(f"{origin} has model format {version}, which this release cannot read. Upgrade xyzflow.")
     try:
         description = Description(
@@ -100,7 +105,8 @@ def from_record(record: dict[str, Any], origin: object) -> tuple[Size | None, Gr
             tuple(map(tuple, record.get("more_schedules", ()))),
             bool(record.get("unguided")),
         )
-        return Size(**record["size"]) if version == VERSION else None, Grid(**record["grid"]), description
+        grid = (WholeImage if "teacher_network" in record else Grid)(**record["grid"])
+        return Size(**record["size"]) if version == VERSIONS["size"] else None, grid, description
     except (ArithmeticError, KeyError, TypeError, ValueError) as error:
         raise ModelError(f"{origin} is damaged ({error}). Copy the model again.") from error
 
@@ -123,17 +129,18 @@ class StoredModel:
     repository: Repository
     layout: FileNames
     record: dict[str, Any]
-    size: Size | None  # a network of a user's own has none
+    size: Size | None  # only the transformer has one
     grid: Grid
     description: Description
 
     @classmethod
     def find(cls, repository: Repository) -> Self | None:
-        for layout in NATIVE, EXPORTED:
+        for layout in LAYOUTS:
             if repository.has(layout.description):
                 record = component.settings(repository.json(layout.description))
                 if layout is NATIVE or record.get("format") == FORMAT:
-                    return cls(repository, layout, record, *from_record(record, f"{repository}/{layout.description}"))
+                    files = layout._replace(**record.get("files", {}))
+                    return cls(repository, files, record, *from_record(record, f"{repository}/{layout.description}"))
         return None
 
     @classmethod
@@ -165,17 +172,22 @@ class StoredModel:
 
     def network(self, plugin: bool | str) -> Network:
         """Builds the network and loads its weights. `plugin` is as in `Model.load`."""
-        classes = len(self.description.classes)
-        if self.size is None:
-            source = plugin if isinstance(plugin, str) else self._own_code(plugin)
-            network = build_network(source, self.record["network"]["options"], self.grid, classes)
-        else:
+        classes, own = len(self.description.classes), self.record.get("teacher_network")
+        if self.size is not None:
             extras = [bool(self.record.get(key)) for key in ("has_history_bias", "has_step_embedding")]
             with torch.device("meta"):
-                network = Transformer(self.size, self.grid, classes, *extras)
+                network: Network = Transformer(self.size, self.grid, classes, *extras)
+        elif own is None:
+            source = plugin if isinstance(plugin, str) else self._own_code(plugin)
+            network = build_network(source, self.record["network"]["options"], self.grid, classes)
         try:
-            network.load_state_dict(read_weights(self.weights()), assign=True)
-        except RuntimeError as error:
+            if own is None:
+                network.load_state_dict(read_weights(self.weights()), assign=True)
+            else:
+                from ..networks.fitted import FittedNetwork  # it imports diffusers
+
+                network = FittedNetwork.restore(own, self.grid, classes, read_weights(self.weights()))
+        except (KeyError, RuntimeError, TypeError) as error:
             raise ModelError(
                 f"{self.repository} is damaged: its weights do not fit its {self.layout.description}. Copy it again."
             ) from error

@@ -67,7 +67,7 @@ def plugin_folder(source: str, setting: str) -> Path:
 
 def plugin_files(source: str, setting: str) -> list[Path]:
     """The plug-in's own file, and those of the user's that it imports."""
-    search = [*sys.path, str(plugin_folder(source, setting))]
+    search = _search_path(str(plugin_folder(source, setting)))
     return sorted(set(own_modules(source.rpartition(":")[0], search).values()))
 
 
@@ -128,17 +128,27 @@ def _current_imports(last: _Imported, home: str, folder: str) -> Iterator[None]:
         sys.path[:] = [entry for entry in sys.path if entry not in last.folders]
         last.folders.clear()
     before = set(sys.path)
-    if folder not in sys.path:
-        sys.path.append(folder)
+    sys.path[:] = _search_path(folder)
     importlib.invalidate_caches()
-    if stale:
-        _forget(own_modules(home, sys.path))
+    modules = own_modules(home, sys.path)
+    _forget(modules if stale else {name: file for name, file in modules.items() if _is_anothers(name, file)})
     try:
         yield
     finally:
         last.home, last.modules = (home, folder), own_modules(home, sys.path)
         last.stamps = _stamps(last.modules)
         last.folders |= set(sys.path) - before
+
+
+def _search_path(folder: str) -> list[str]:
+    """`sys.path` with `folder`, ahead of those that other plug-ins added, whose modules may have the same names."""
+    others = {entry for last in _imported.values() if last.home[1] != folder for entry in last.folders} - {folder}
+    return sorted(dict.fromkeys([*sys.path, folder]), key=others.__contains__)
+
+
+def _is_anothers(name: str, file: Path) -> bool:
+    loaded = getattr(sys.modules.get(name), "__file__", None)
+    return loaded is not None and Path(loaded).resolve() != file
 
 
 def _stamps(modules: dict[str, Path]) -> list[tuple[int, ...] | None]:

@@ -23,6 +23,10 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     return {name: tensor.clone() for name, tensor in _mapped(path).items()}
 
 
+def weight_shapes(path: Path) -> list[torch.Size]:
+    return [tensor.shape for tensor in _mapped(path).values()]
+
+
 def shards(path: Path) -> list[Path]:
     """The files that an index of shards names. Any other weights file has none."""
     if path.suffix != ".json":

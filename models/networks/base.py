@@ -12,7 +12,7 @@ from ..context import Block, Context
 from ..errors import ModelError
 from ..grid import Grid
 from ..sampling import Trajectory, rollout
-from ..schedule import Schedule
+from ..schedule import Schedule, snap
 from .plan import Call, Plan
 
 Stepper = Callable[[Call, Tensor], Tensor]
@@ -26,6 +26,8 @@ class Network(nn.Module, ABC):
     """Whether `compute.recompute` asks for activation checkpointing."""
     plugin: Any = None
     """The code that built a user's network, which is saved with it."""
+    trains_on_rollouts = False
+    """Whether training follows the network's own states, with gradients through them, in place of Eq. 8's pass."""
     _autocast: torch.dtype | None = None
 
     def __init__(self, grid: Grid, classes: int) -> None:
@@ -61,6 +63,10 @@ class Network(nn.Module, ABC):
         """`rollout`, by the fastest way that the device has."""
         return rollout(self, plan, noise, labels, guidance)
 
+    def teacher_states(self, steps: int, teacher_steps: int) -> tuple[int, ...]:
+        """Which of the teacher's states a patch passes through in this many steps."""
+        return snap(steps, teacher_steps)
+
     def record(self) -> dict[str, Any]:
         """What `model.json` needs to build the network again."""
         return {"network": self.plugin.record()}
@@ -76,14 +82,22 @@ class Network(nn.Module, ABC):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    def frozen(self) -> set[str]:
+        """The names of the weights that training leaves as they are, and that checkpoints therefore leave out."""
+        return set()
+
+    def trained(self) -> list[nn.Parameter]:
+        frozen = self.frozen()
+        return [weight for name, weight in self.named_parameters() if name not in frozen]
+
     def output_weight(self) -> Tensor:
         """Where fine-tuning compares the gradients of its two losses. By default the last matrix."""
-        return [weight for weight in self.parameters() if weight.ndim > 1][-1]
+        return [weight for weight in self.trained() if weight.ndim > 1][-1]
 
     def hidden_matrices(self) -> list[Tensor]:
         """What Muon trains. By default the weights of all linear layers but the output's."""
-        weights = (module.weight for module in self.modules() if isinstance(module, nn.Linear))
-        return [weight for weight in weights if weight is not self.output_weight()]
+        hidden = set(self.trained()) - {self.output_weight()}
+        return [module.weight for module in self.modules() if isinstance(module, nn.Linear) and module.weight in hidden]
 
     def activations(self, tokens: int) -> int:
         """Tokens × width × depth of a training pass, by which a CPU sizes its micro-batches. 0 if unknown."""

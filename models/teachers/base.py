@@ -16,7 +16,7 @@ from ..files.weights import tensors_fingerprint
 from ..grid import Grid
 from ..networks.transformer import Size
 from ..schedule import uniform_times
-from .ddim import DDIM
+from .solver import Solver
 
 
 class Teacher(ABC):
@@ -78,7 +78,8 @@ class TeacherFacts:
     grid: Grid | None = None  # only a patch-wise teacher has a grid and a size
     size: Size | None = None
     modules: tuple[Path, ...] = ()  # the user's files that a plug-in imports, and that `fingerprint` does not cover
-    ddim: DDIM | None = field(default=None, hash=False)  # only a diffusers pipeline's
+    solver: Solver | None = field(default=None, hash=False)  # only a diffusers pipeline's
+    weights: Path | None = field(default=None, compare=False)  # likewise
     # As some manifests record it: with the classes' names, and with a folder in a plug-in's options by its path.
     former_fingerprint: str | None = field(default=None, compare=False)
 
@@ -87,7 +88,7 @@ class TeacherFacts:
 
         If so, artifacts' keys record it, since those stored without that mark hold diffusers' states.
         """
-        return self.ddim is not None and self.ddim.uneven(steps)
+        return self.solver is not None and self.solver.uneven(steps)
 
 
 def decoded_shape(shape: tuple[int, int, int], downscale: int | None) -> tuple[int, int, int]:

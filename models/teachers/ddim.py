@@ -1,6 +1,6 @@
-"""DDIM on a pipeline's noise schedule: the noise level of each state, and the steps between them."""
+"""DDIM on a pipeline's noise schedule."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import ModelError
+from .solver import Level, Predict, Solver
 
 _BETA_SCHEDULES = ("linear", "scaled_linear", "squaredcos_cap_v2")
 _PREDICTIONS = ("epsilon", "v_prediction", "sample")
@@ -15,10 +16,9 @@ _SPACINGS = ("leading", "trailing", "linspace")
 
 
 @dataclass(frozen=True)
-class DDIM:
-    """A DDIM sampler on top of diffusers' `DDIMScheduler`, which only `times` and `states` import."""
+class DDIM(Solver):
+    """diffusers' `DDIMScheduler`, made to land on each of its timesteps."""
 
-    config: dict[str, Any]
     use_clipped_model_output: bool = True
     """After clipping the predicted data, derive the noise from it again. Otherwise states drift off the flow."""
     set_alpha_to_one: bool = True
@@ -28,8 +28,7 @@ class DDIM:
         config = self.config
         if (
             (config.get("beta_schedule") not in _BETA_SCHEDULES and not config.get("trained_betas"))
-            or config.get("use_flow_sigmas")
-            or self._prediction not in _PREDICTIONS
+            or self.prediction not in _PREDICTIONS
             or self._spacing not in _SPACINGS
         ):
             raise ModelError(
@@ -39,7 +38,6 @@ class DDIM:
             self._check_last_timestep(where)
 
     def departures(self) -> list[str]:
-        """The names of the options that make the states differ from those of diffusers' `DDIMPipeline`."""
         matters = {
             "use_clipped_model_output": self._recomputes_noise,
             "set_alpha_to_one": self.set_alpha_to_one and not self.config.get("set_alpha_to_one", True),
@@ -55,13 +53,11 @@ class DDIM:
             return steps * length != self._timesteps
         return steps > 1 and (steps - 1) * length != self._timesteps - 1
 
-    def times(self, steps: int) -> tuple[float, ...]:
+    def levels(self, steps: int) -> list[Level]:
         scheduler = self._scheduler(steps)
-        levels = map(_alpha_and_sigma, scheduler.alphas_cumprod[scheduler.timesteps[1:]])
-        return (1.0, *(sigma / (alpha + sigma) for alpha, sigma in levels), 0.0)
+        return [Level(t, *_alpha_and_sigma(scheduler.alphas_cumprod[t])) for t in scheduler.timesteps.tolist()]
 
-    def states(self, predict: Callable[[Tensor, int], Tensor], x: Tensor, steps: int) -> Iterator[Tensor]:
-        """States 1 to `steps`. DDIM's x = α · data + σ · noise lies on the flow as x / (α + σ)."""
+    def states(self, predict: Predict, x: Tensor, steps: int) -> Iterator[Tensor]:
         scheduler = self._scheduler(steps)
         last = torch.tensor(1.0) if self.set_alpha_to_one else scheduler.final_alpha_cumprod
         levels = [*scheduler.alphas_cumprod[scheduler.timesteps[1:]], last]
@@ -94,7 +90,7 @@ class DDIM:
             setting = "trained_betas" if betas else "beta_end"
         else:
             return
-        if self._prediction == "epsilon":
+        if self.prediction == "epsilon":
             raise ModelError(
                 f"The scheduler of {where} starts at zero signal ({setting}) with prediction_type epsilon, so its "
                 "first step would divide by zero. If the network predicts v, set prediction_type to v_prediction in "
@@ -105,10 +101,6 @@ class DDIM:
     @property
     def _recomputes_noise(self) -> bool:
         return self.use_clipped_model_output and bool(self.config["clip_sample"] or self.config.get("thresholding"))
-
-    @property
-    def _prediction(self) -> str:
-        return self.config.get("prediction_type", "epsilon")
 
     @property
     def _spacing(self) -> str:

@@ -1,13 +1,14 @@
 """What `teacher.source` may name: a MODEL, a diffusers pipeline or checkpoint, or a plug-in."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..autoencoder import facts_of
 from ..errors import ModelError
 from ..files.model_folder import DESCRIPTION, StoredModel
-from ..files.repository import LocalRepository, Repository, open_repository
+from ..files.repository import LocalRepository, Repository, Source, open_repository
 from ..files.user_code import names_plugin
 from ..model import Model
 from .base import Teacher, TeacherFacts, decoded_shape
@@ -15,12 +16,16 @@ from .custom import describe_plugin, open_plugin
 from .patchwise import PatchwiseTeacher
 from .pipelines import INDEX, StoredPipeline, find_network
 
+DEFAULT_STEPS = 50
+MANIFEST, PIPELINE = "manifest.json", "pipeline"
+"""The `teacher` stage of a diffusers source copies no weights. Its manifest's info names the pipeline."""
 
-def describe_teacher(source: str, options: Mapping[str, Any]) -> TeacherFacts:
+
+def describe_teacher(source: str, options: Mapping[str, Any], scheduler: str | None = None) -> TeacherFacts:
     """A teacher's shape, classes and fingerprint. Weights are hashed once in a process, until they change."""
     if names_plugin(source):
         return describe_plugin(source, options)
-    stored = _stored(source, options)
+    stored = _stored(source, options, scheduler)
     if isinstance(stored, StoredPipeline):
         return stored.facts()
     autoencoder, shape = stored.autoencoder(), stored.grid.shape
@@ -37,21 +42,65 @@ def describe_teacher(source: str, options: Mapping[str, Any]) -> TeacherFacts:
     )
 
 
-def open_teacher(source: str, options: Mapping[str, Any]) -> Teacher:
+def open_teacher(source: str, options: Mapping[str, Any], scheduler: str | None = None) -> Teacher:
     if names_plugin(source):
         return open_plugin(source, options)
-    stored = _stored(source, options)
+    stored = _stored(source, options, scheduler)
     return stored.open() if isinstance(stored, StoredPipeline) else PatchwiseTeacher(Model.load(source))
 
 
-def _stored(source: str, options: Mapping[str, Any]) -> StoredModel | StoredPipeline:
+def open_model(source: Source, trusted: bool = False) -> Model:
+    """A MODEL, an export, or a diffusers teacher: its pipeline, or the `teacher` stage that names one."""
+    if not names_pipeline(source):
+        return Model.load(source, trusted)
+    stored, named = _stored(str(source), {}, None), _named_pipeline(open_repository(source))
+    assert isinstance(stored, StoredPipeline)
+    return stored.open().model(named.get("steps", DEFAULT_STEPS), named.get("guidance", 1.0))
+
+
+def names_pipeline(source: Source) -> bool:
+    """From JSON files alone. It is false for what cannot be read, whose cause shows when that is opened."""
+    with suppress(ModelError):
+        if not (isinstance(source, str) and names_plugin(source)):
+            repository = open_repository(source)
+            if StoredModel.find(repository) is None:
+                return repository.has(INDEX) or bool(_named_pipeline(repository) or find_network(repository))
+    return False
+
+
+def pipeline_record(source: str, options: Mapping[str, Any], scheduler: str | None) -> dict[str, Any]:
+    """What a `teacher` stage needs to find this pipeline again, from any folder."""
+    repository = open_repository(source)
+    if named := _named_pipeline(repository):
+        return named
+    place = str(Path(repository.name).absolute()) if isinstance(repository, LocalRepository) else source
+    fingerprint = describe_teacher(source, options, scheduler).fingerprint
+    return {"source": place, "options": dict(options), "scheduler": scheduler, "fingerprint": fingerprint}
+
+
+def _named_pipeline(repository: Repository) -> dict[str, Any]:
+    info = repository.json(MANIFEST).get("info") if repository.has(MANIFEST) else None
+    return info.get(PIPELINE, {}) if isinstance(info, dict) else {}
+
+
+def _stored(source: str, options: Mapping[str, Any], scheduler: str | None) -> StoredModel | StoredPipeline:
     if source.endswith(".py"):
         raise ModelError(f"Name the function that builds the teacher too: teacher.source={source}:FUNCTION")
     repository = open_repository(source)
+    if named := _named_pipeline(repository):
+        if options or scheduler:
+            raise ModelError(f"A teacher stage has its options and scheduler. For others, name {named['source']}.")
+        given = named["source"], named["options"], named["scheduler"]
+        if not names_pipeline(given[0]) or describe_teacher(*given).fingerprint != named["fingerprint"]:
+            raise ModelError(
+                f"{repository} stands for the pipeline {given[0]}, which has changed or cannot be read. "
+                "Run `xyzflow teacher` with a config that names where it is now."
+            )
+        return _stored(*given)
     model = StoredModel.find(repository)
     if model is None:
         if network := find_network(repository):
-            return StoredPipeline(network, source, options)
+            return StoredPipeline(network, source, options, scheduler)
         raise ModelError(
             f"{repository} is no teacher: it has no MODEL's {DESCRIPTION}, no diffusers pipeline's {INDEX} and no "
             f"unet/ or transformer/ with a config.json. {_advice(repository)}"

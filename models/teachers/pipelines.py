@@ -4,18 +4,19 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..autoencoder import Autoencoder, facts_of, find_autoencoder
+from ..autoencoder import Autoencoder, facts_of, find_autoencoder, latent_geometry
 from ..errors import ModelError
-from ..files.component import CONFIG, WEIGHTS, Component, settings
+from ..files.component import CONFIG, WEIGHTS, Component
 from ..files.repository import LocalRepository, Repository
 from ..files.weights import fingerprint
-from ..labels import numbered
+from ..networks.denoiser import DIT, UNET, Denoiser
 from .base import TeacherFacts, decoded_shape
-from .ddim import DDIM
-from .whole_image import DiTTeacher, UNetTeacher, WholeImageTeacher
+from .schedulers import choose_solver
+from .whole_image import WholeImageTeacher
 
 log = logging.getLogger(__name__)
 
@@ -26,80 +27,89 @@ _NETWORKS = ("transformer/", "unet/", "")  # the oldest pipelines have no subfol
 _EMA_NETWORKS = ("transformer_ema/", "unet_ema/")
 _EMA_SETTINGS = ("decay", "min_decay", "optimization_step", "update_after_step", "use_ema_warmup", "inv_gamma", "power")
 """What `EMAModel.save_pretrained` adds to a network's config."""
-_DIT = "DiTTransformer2DModel"
-_UNET = "UNet2DModel"
 _SWITCHES = ("use_clipped_model_output", "set_alpha_to_one")
 
 
 class StoredPipeline:
     """Only JSON is read on construction, so a pipeline that cannot teach is refused before its weights download."""
 
-    def __init__(self, network: Component, source: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, network: Component, source: str, options: Mapping[str, Any], scheduler: str | None) -> None:
         self.options, self.kind = dict(options), _kind(network)
         self.shape = _shape(network, self.kind)
-        self._check_options()
         self.network = replace(network, variant=options.get("variant"))
+        self._check_options()
         self.pipeline = pipeline = _find_pipeline(network)
         self.source = source if pipeline is network.repository else pipeline.name
         self.index = pipeline.json(INDEX) if pipeline.has(INDEX) else {}
-        parts = self.index or [part for part in ("vae", "vqvae") if pipeline.has(f"{part}/{CONFIG}")]
+        listed = [part for part, kind in self.index.items() if kind != [None, None]]
+        parts = listed or [part for part in ("vae", "vqvae") if pipeline.has(f"{part}/{CONFIG}")]
         part = next((part for part in ("vae", "vqvae") if part in parts), None)
         self.autoencoder = find_autoencoder(pipeline, f"{part}/") if part else None
-        scheduler = pipeline.json(_scheduler_file(pipeline))
-        # DDIM clips to ±1 unless told otherwise, which would ruin latents. Other schedulers' configs do not tell it.
-        config = {"clip_sample": part is None, **settings(scheduler)}
-        self.ddim = DDIM(config, **{name: options[name] for name in _SWITCHES if name in options})
-        self.ddim.check(f"{pipeline} ({scheduler.get('_class_name')})")
+        if self.autoencoder and (channels := latent_geometry(self.autoencoder)[0]) != self.shape[0]:
+            raise ModelError(
+                f"{self.network} makes {self.shape[0]} channels, but {self.autoencoder} decodes {channels}. "
+                "Put the autoencoder that it was trained with there."
+            )
+        saved = pipeline.json(_scheduler_file(pipeline))
+        switches = {name: options[name] for name in _SWITCHES if name in options}
+        where = f"{pipeline} ({saved.get('_class_name')})"
+        self.solver = choose_solver(saved, scheduler, part is None, where, **switches)
 
     def facts(self) -> TeacherFacts:
-        autoencoder = facts_of(self.autoencoder) if self.autoencoder else None
-        if autoencoder and autoencoder.channels != self.shape[0]:
-            raise ModelError(
-                f"{self.network} makes {self.shape[0]} channels, but {self.autoencoder} decodes "
-                f"{autoencoder.channels}. Put the autoencoder that it was trained with there."
-            )
-        classes = self._classes()
+        autoencoder, classes = facts_of(self.autoencoder) if self.autoencoder else None, self._classes()
         # An option counts by its effect: `variant` through the weights, and a switch only where it changes the states.
         options = {key: value for key, value in self.options.items() if key not in ("variant", *_SWITCHES)}
-        content = self.network.fingerprint(), self.ddim.config, autoencoder
+        content = self.network.fingerprint(), self.solver.config, autoencoder
         return TeacherFacts(
-            fingerprint(*content, options, *self.ddim.departures()),
+            fingerprint(*content, options, *self.solver.departures()),
             self.shape,
             decoded_shape(self.shape, autoencoder.downscale if autoencoder else None),
             classes,
             self.source if autoencoder else None,
-            takes_guidance=self.kind == _DIT,
-            ddim=self.ddim,
-            former_fingerprint=fingerprint(*content, classes, options, *self.ddim.departures()),
+            takes_guidance=self._null_class is not None,
+            solver=self.solver,
+            weights=self.network.weights(),
+            former_fingerprint=fingerprint(*content, classes, options, *self.solver.departures()),
         )
 
     def open(self) -> WholeImageTeacher:
         facts, weights = self.facts(), self.network.weights().name
         if not self.network.repository.has(INDEX) or weights != WEIGHTS:
-            scheduler = f"{self.pipeline}/{_scheduler_file(self.pipeline)}"
-            log.info("The teacher's weights are %s/%s, and its scheduler is %s", self.network, weights, scheduler)
+            _say_once(f"{self.network}/{weights}", f"{self.pipeline}/{_scheduler_file(self.pipeline)}")
         autoencoder = Autoencoder.of(self.autoencoder) if self.autoencoder else None
-        if self.kind == _UNET:
-            return UNetTeacher(self.network.load(_UNET), self.ddim, autoencoder, facts)
-        teacher = DiTTeacher(self.network.load(_DIT), self.ddim, autoencoder, facts)
-        teacher.guided_channels = self.options.get("guided_channels")
-        return teacher
+        denoiser = Denoiser(self.network.load(self.kind), self._null_class, self.options.get("guided_channels"))
+        return WholeImageTeacher(denoiser, self.solver, autoencoder, facts)
+
+    @property
+    def _rows(self) -> int:
+        """Of the class table. A DiT's has one more than its classes."""
+        config = self.network.config
+        return config.get("num_embeds_ada_norm", 1000) + 1 if self.kind == DIT else config.get("num_class_embeds") or 0
+
+    @property
+    def _null_class(self) -> int | None:
+        return self._rows - 1 if self.kind == DIT else self.options.get("null_class")
 
     def _classes(self) -> tuple[str, ...]:
-        config = self.network.config
-        count = config.get("num_embeds_ada_norm", 1000) if self.kind == _DIT else config.get("num_class_embeds")
-        names = self.index.get("id2label") or {}
-        return tuple(str(names.get(number, number)) for number in numbered(count or 1))
+        names, rows = self.index.get("id2label") or {}, [row for row in range(self._rows) if row != self._null_class]
+        return tuple(str(names.get(str(row), label)) for label, row in enumerate(rows or [0]))
 
     def _check_options(self) -> None:
-        known = ["variant", *_SWITCHES] + ["guided_channels"] * (self.kind == _DIT)
+        ranges = {"guided_channels": range(1, self.shape[0] + 1)} if self.kind == DIT else {}
+        ranges |= {"null_class": range(self._rows)} if self.kind == UNET and self._rows > 1 else {}
+        known = ["variant", *_SWITCHES, *ranges]
         for key, value in self.options.items():
             if key not in known:
                 raise ModelError(f"This teacher has no option {key}. It takes {', '.join(known)}.")
             if key in _SWITCHES and type(value) is not bool:
                 raise ModelError(f"{key} is true or false, not {value}.")
-            if key == "guided_channels" and (type(value) is not int or not 1 <= value <= self.shape[0]):
-                raise ModelError(f"guided_channels is a whole number from 1 to {self.shape[0]}, not {value}.")
+            if key in ranges and (type(value) is not int or value not in ranges[key]):
+                raise ModelError(f"{key} is a whole number from {ranges[key][0]} to {ranges[key][-1]}, not {value}.")
+
+
+@cache
+def _say_once(weights: str, scheduler: str) -> None:
+    log.info("The teacher's weights are %s, and its scheduler is %s", weights, scheduler)
 
 
 def find_network(repository: Repository) -> Component | None:
@@ -146,11 +156,11 @@ def _not_about_ema_settings(record: logging.LogRecord) -> bool:
 def _kind(network: Component) -> str:
     config, kind = network.config, network.kind
     if kind == "Transformer2DModel" and config.get("norm_type") == "ada_norm_zero":
-        kind = _DIT  # its name when DiT-XL/2 was published
+        kind = DIT  # its name when DiT-XL/2 was published
 
-    if kind not in (_DIT, _UNET) or config.get("class_embed_type"):
+    if kind not in (DIT, UNET) or config.get("class_embed_type"):
         raise ModelError(
-            f"{network} is a {kind} that cannot teach as it is. A pipeline needs a {_DIT} or a {_UNET}, with a "
+            f"{network} is a {kind} that cannot teach as it is. A pipeline needs a {DIT} or a {UNET}, with a "
             "table of classes or none. Any other network can teach as a plug-in: see docs/teachers.md."
         )
     return kind
@@ -159,24 +169,24 @@ def _kind(network: Component) -> str:
 def _shape(network: Component, kind: str) -> tuple[int, int, int]:
     config = network.config
     channels, size = config.get("in_channels"), config.get("sample_size")
-    sides: set[Any] = set(size) if isinstance(size, list) else {size}
-    if not channels or len(sides) != 1 or None in sides:
-        raise ModelError(f"{network} has sample_size {size}. Its config.json must give one square size.")
-    (side,) = sides
+    sides: Any = size if isinstance(size, list) else [size, size]
+    if not channels or [type(side) for side in sides] != [int, int] or (kind == DIT and sides[0] != sides[1]):
+        wanted = "one side" if kind == DIT else "a side, or the height and the width"
+        raise ModelError(f"{network} has sample_size {size}. Its config.json must give {wanted}.")
     if (config.get("out_channels") or channels) < channels:
         raise ModelError(
             f"{network} has in_channels {channels} but out_channels {config['out_channels']}, so it needs an input "
             "besides noise. It can teach as a plug-in: see docs/teachers.md."
         )
-    if kind == _DIT:
+    if kind == DIT:
         multiple = config.get("patch_size") or 2
         cause = f"patch_size {multiple}"
     else:
         levels = len(config.get("down_block_types") or range(4))
         multiple, cause = 2 ** (levels - 1), f"{levels} levels"
-    if side % multiple:
+    if side := next((side for side in sides if side % multiple), None):
         raise ModelError(
-            f"{network} cannot run at its sample_size {side}: with {cause}, the side must be a multiple of {multiple}. "
+            f"{network} cannot run at its sample_size {size}: with {cause}, a side must be a multiple of {multiple}. "
             f"Set sample_size in its config.json to the size that it was trained at, such as {side + -side % multiple}."
         )
-    return channels, side, side
+    return channels, sides[0], sides[1]

@@ -1,6 +1,5 @@
 """Diffusion models that denoise the whole image at once."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, Self
@@ -10,9 +9,17 @@ from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 
 from ..autoencoder import Autoencoder
+from ..context import Context
 from ..errors import ModelError
+from ..grid import WholeImage
+from ..model import Model
+from ..networks.base import Network
+from ..networks.denoiser import DIT, Denoiser
+from ..networks.plan import Plan
+from ..sampling import Trajectory
+from ..schedule import Schedule
 from .base import Teacher, TeacherFacts
-from .ddim import DDIM
+from .solver import Solver
 
 
 class _Collected(Exception):
@@ -20,18 +27,18 @@ class _Collected(Exception):
 
 
 class WholeImageTeacher(Teacher):
-    def __init__(self, network: Any, ddim: DDIM, autoencoder: Autoencoder | None, facts: TeacherFacts):
-        self.network, self.ddim, self.autoencoder = network, ddim, autoencoder
+    def __init__(self, denoiser: Denoiser, solver: Solver, autoencoder: Autoencoder | None, facts: TeacherFacts):
+        self.denoiser, self.solver, self.autoencoder = denoiser, solver, autoencoder
         self.shape, self.classes, self.takes_guidance = facts.shape, facts.classes, facts.takes_guidance
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Self:
-        nn.Module.to(self.network, device=device, dtype=dtype)
+        self.denoiser.place(device, dtype)
         if self.autoencoder is not None:
             self.autoencoder.to(device, dtype)
         return self
 
     def times(self, steps: int) -> tuple[float, ...]:
-        return self.ddim.times(steps)
+        return self.solver.times(steps)
 
     @torch.no_grad()
     def trajectories(
@@ -42,12 +49,16 @@ class WholeImageTeacher(Teacher):
             allowed = "one number: it has no patches" if self.takes_guidance else "only 1: it has no 'no class' label"
             raise ModelError(f"This teacher's guidance is {allowed}.")
         states = {0: noise.float()}
-        solver = self.ddim.states(lambda x, timestep: self._guided(x, timestep, labels, weights[0]), states[0], steps)
-        states |= {step: state for step, state in enumerate(solver, 1) if step in keep}
+        solved = self.solver.states(lambda x, t: self.denoiser(x, t, labels, weights[0]), states[0], steps)
+        states |= {step: state for step, state in enumerate(solved, 1) if step in keep}
         return torch.stack([states[step] for step in keep], dim=1)
 
     def features(self, latents: Tensor, labels: Tensor) -> list[Tensor]:
-        blocks = self._feature_blocks()
+        module = self.denoiser.module
+        if self.denoiser.kind == DIT:
+            blocks = list(module.transformer_blocks)
+        else:  # the UNet's encoder, which sees every scale and costs a third of a pass
+            blocks = [block for block in [*module.down_blocks, module.mid_block] if block is not None]
         outputs: list[Tensor] = []
 
         def collect(_block: nn.Module, _inputs: Any, output: Tensor | tuple[Tensor, ...]) -> None:
@@ -59,55 +70,39 @@ class WholeImageTeacher(Teacher):
         with ExitStack() as hooks, suppress(_Collected):
             for block in blocks:
                 hooks.enter_context(block.register_forward_hook(collect))
-            self._predict(latents, 0, labels)
+            self.denoiser(latents, 0, labels)
         return outputs
 
-    def _guided(self, x: Tensor, timestep: int, labels: Tensor, weight: float) -> Tensor:
-        return self._predict(x, timestep, labels)
-
-    @abstractmethod
-    def _predict(self, x: Tensor, timestep: int, labels: Tensor) -> Tensor:
-        """What the scheduler takes as the model's output, in float32 and without any learned variance."""
-
-    @abstractmethod
-    def _feature_blocks(self) -> list[nn.Module]: ...
-
-
-class DiTTeacher(WholeImageTeacher):
-    guided_channels: int | None = None
-    """diffusers guides every channel, and DiT's original code the first three."""
-
     def condition(self, labels: Tensor) -> Tensor:
-        embedding = self.network.transformer_blocks[0].norm1.emb.class_embedder.embedding_table(labels).float()
-        return rms_norm(embedding, embedding.shape[-1:])
+        if self.denoiser.kind != DIT:
+            return super().condition(labels)
+        table = self.denoiser.module.transformer_blocks[0].norm1.emb.class_embedder.embedding_table
+        return rms_norm(table(self.denoiser.rows(labels)).float(), table.weight.shape[-1:])
 
-    def _guided(self, x: Tensor, timestep: int, labels: Tensor, weight: float) -> Tensor:
-        if weight == 1:
-            return self._predict(x, timestep, labels)
-        both = torch.cat([labels, torch.full_like(labels, len(self.classes))])
-        conditional, unconditional = self._predict(torch.cat([x, x]), timestep, both).chunk(2)
-        guided = unconditional + weight * (conditional - unconditional)
-        count = self.guided_channels or x.shape[1]
-        return torch.cat([guided[:, :count], conditional[:, count:]], dim=1)
-
-    def _predict(self, x: Tensor, timestep: int, labels: Tensor) -> Tensor:
-        output = self.network(x.to(self.network.dtype), torch.full_like(labels, timestep), labels).sample
-        return output[:, : x.shape[1]].float()
-
-    def _feature_blocks(self) -> list[nn.Module]:
-        return list(self.network.transformer_blocks)
+    def model(self, steps: int, guidance: float) -> Model:
+        """The teacher as something to sample from, by default with these steps and this guidance."""
+        network, schedule = SolvedNetwork(self), Schedule((self.times(steps),))
+        return Model(network, schedule, Context(), self.classes, guidance, autoencoder=self.autoencoder)
 
 
-class UNetTeacher(WholeImageTeacher):
-    def to(self, device: torch.device, dtype: torch.dtype) -> Self:
-        nn.Module.to(self.network, memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
-        return super().to(device, dtype)
+class SolvedNetwork(Network):
+    """Samples with the teacher's own solver. It cannot be trained."""
 
-    def _predict(self, x: Tensor, timestep: int, labels: Tensor) -> Tensor:
-        classes = None if self.network.class_embedding is None else labels
-        output = self.network(x.to(self.network.dtype, memory_format=torch.channels_last), timestep, classes).sample
-        return output[:, : x.shape[1]].float().contiguous()
+    def __init__(self, teacher: WholeImageTeacher) -> None:
+        super().__init__(WholeImage.of(teacher.shape), len(teacher.classes))
+        self.teacher, self.denoiser = teacher, teacher.denoiser
 
-    def _feature_blocks(self) -> list[nn.Module]:
-        """The U-Net's encoder, which sees every scale and costs a third of a pass."""
-        return [block for block in [*self.network.down_blocks, self.network.mid_block] if block is not None]
+    def velocities(self, *_: Any) -> Tensor:
+        raise ModelError("A diffusers teacher only samples. To train its network, distil it.")
+
+    def record(self) -> dict[str, Any]:
+        raise ModelError("This teacher is a diffusers pipeline already. Copy that.")
+
+    def sample(self, plan: Plan, noise: Tensor, labels: Tensor, guidance: tuple[float, ...] | None) -> Trajectory:
+        steps = len(plan.calls)
+        states = self.teacher.trajectories(self.grid.join(noise), labels, steps, guidance or 1.0, range(steps + 1))
+        return [list(self.grid.split(states)[:, :, 0].unbind(1))]
+
+    def place(self, device: torch.device, dtype: torch.dtype | None) -> torch.dtype | None:
+        self.denoiser.place(device, super().place(device, dtype))
+        return dtype

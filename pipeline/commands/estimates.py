@@ -15,6 +15,7 @@ from ...storage.artifacts import Workdir
 from ...storage.scratch import scratch
 from ..config.parsing import merged
 from ..config.schema import Config
+from ..fitted_student import MIN_TRAJECTORIES, fit_cost
 from ..geometry import student_design
 from ..job import Job
 from ..ranks import Ranks
@@ -23,6 +24,7 @@ from ..stage import Stage, Work
 from ..stage_models import load_teacher, student_parameters
 from ..stages.adversarial import AdversarialStage
 from ..stages.distill import DistillStage
+from ..stages.evaluate import EvaluateStage
 from ..stages.generate import GenerateStage
 from ..stages.teacher import TeacherStage
 from ..tracking import Tracker
@@ -36,6 +38,7 @@ class Estimate:
     seconds: float  # for each of the stage's units, in one process
     memory: int  # peak bytes, on the GPU if there is one
     shrunk: bool  # whether the probe's batch was smaller than the job's
+    setup: float = 0.0  # seconds before the first unit, which one process spends
 
 
 def probe(job: Job) -> dict[str, Estimate]:
@@ -52,7 +55,13 @@ def probe(job: Job) -> dict[str, Estimate]:
                 work = Work(standing.artifact, standing.inputs, ranks, Tracker())
                 seconds, shrunk = _measure(standing.stage, work, job.config, folder / f"{name}-model")
             estimates[name] = Estimate(seconds, _peak_memory(ranks.device), shrunk)
-    if "teacher" in job.config.evaluate.models:
+    if job.config.student.fitted:  # every part costs calls of one network
+        config, generation = job.config, estimates["generate"]
+        call, rows = generation.seconds / config.generate.steps, EvaluateStage(job).total() // config.evaluate.samples
+        estimates["distill"] = replace(estimates["distill"], setup=call * fit_cost(config))
+        calls = config.generate.steps * (1 + (config.data.source is None)) + (rows - 1) * config.student.schedule[0]
+        estimates["evaluate"] = replace(generation, seconds=call * calls / rows)
+    elif "teacher" in job.config.evaluate.models:
         # The teacher's sampling dwarfs the other models'. Features are left out.
         generation = estimates["generate"]
         estimates["evaluate"] = replace(generation, seconds=generation.seconds / len(job.config.evaluate.models))
@@ -97,7 +106,9 @@ def _miniature(config: Config, device: torch.device) -> Config:
         "adversarial.start_step": 0,
         "adversarial.validation_samples": 8,
     }
-    return Config.model_validate(merged(config.model_dump(), changes))
+    if config.student.fitted:
+        changes |= {"generate.count": max(MIN_TRAJECTORIES, generated), "student.init_from": None}
+    return Config.model_validate(merged(config.model_dump(exclude_unset=True), changes))
 
 
 _TRAINED = ("teacher", "distill", "adversarial")

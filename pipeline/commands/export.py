@@ -5,8 +5,9 @@ import re
 from pathlib import Path
 
 from ...models.errors import ModelError
-from ...models.files.model_folder import EXPORTED, StoredModel, new_folder
+from ...models.files.model_folder import StoredModel, new_folder
 from ...models.model import Model
+from ...models.teachers.opening import names_pipeline
 from ...storage.documents import damaged
 from ..metrics.pretrained import EVAL_MODE
 from ..model_source import finished_stage, reachable, require_images, workdir_of
@@ -18,21 +19,23 @@ def export(model: str | os.PathLike[str], out: str | os.PathLike[str]) -> None:
     if re.match(r"\w{2,}:/", os.fspath(out)):  # a Path has lost the second slash
         raise ModelError("OUT must be a local folder. Export there, and upload it afterwards.")
     with new_folder(Path(out).expanduser()) as folder, reachable(model) as source:
-        if StoredModel.open(source).size is None:
+        if names_pipeline(source):
+            raise ModelError(f"{model} is a diffusers pipeline already, or names one. Export a student instead.")
+        if "network" in (record := StoredModel.open(source).record):
             raise ModelError(
                 f"{model} has a network of its own, which diffusers cannot build. Copy its folder instead."
             )
         loaded = Model.load(source)
         require_images(loaded, model)
-        card = model_card(loaded, _measurements(os.fspath(model)), Path(out).resolve().name)
+        measurements = _measurements(os.fspath(model))
+        # Both import diffusers, which takes seconds, so they come after the checks.
+        if "teacher_network" in record:
+            from ...models.files.fitted_export import write_pipeline
+        else:
+            from ...models.diffusers_pipeline import write_pipeline
 
-        from ...models.diffusers_pipeline import XYZFlowPipeline  # after the checks: diffusers takes seconds to import
-
-        pipeline = XYZFlowPipeline.from_model(loaded)
-        pipeline.transformer.save_pretrained(folder / "transformer")
-        if loaded.autoencoder is not None:
-            loaded.autoencoder.save(folder / EXPORTED.autoencoder)  # diffusers would record the path it came from
-        pipeline.save_config(folder)
+        write_pipeline(loaded, folder)
+        card = model_card(loaded, measurements, Path(out).resolve().name, record.get("teacher_network"))
         (folder / "README.md").write_text(card, encoding="utf-8")
 
 
@@ -50,7 +53,7 @@ def _measurements(model: str) -> list[Measurement]:
     found = []
     for evaluation in workdir.artifacts("evaluate"):
         models = evaluation.settings.get("evaluate.models", {})
-        names = [name for name, row in models.items() if row["model"] == manifest.digest and name != "undistilled"]
+        names = [name for name, row in models.items() if row.get("model") == manifest.digest and name != "undistilled"]
         if names and evaluation.complete:
             evaluation.check()
             results = Results.from_json(evaluation.folder.read_json(RESULTS))

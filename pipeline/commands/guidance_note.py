@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from ...models.model import Guidance, Model, per_patch
+from ...models.teachers.whole_image import SolvedNetwork
 from ...storage.errors import StorageError
 from ..model_source import finished_stage, workdir_of
 
@@ -12,7 +13,7 @@ KEY = "generate.guidance"
 def guidance_note(teacher: Model, source: str, asked: str | None) -> str:
     used = _text(teacher.guidance if asked is None else asked, teacher)
     note = f"Sampling this teacher with guidance {used}{' (unguided)' if used == '1' else ''}."
-    if asked is not None:
+    if asked is not None or isinstance(teacher.network, SolvedNetwork):  # a stage of that kind has its run's guidance
         return note
     recorded = []
     with suppress(StorageError):  # damage elsewhere in the work directory is no reason not to sample

@@ -30,8 +30,9 @@ def describe_plan(job: Job, timed: bool = True) -> RunPlan:
             left, needed = standing.stage.total() - standing.done(), standing.disk_needed()
             disk += needed
             lines.append(f"{name:<12} runs     since {standing.reason()}")
-            if left:
+            if left or (needed and not standing.stage.total()):
                 took = estimate.seconds * left / job.config.compute.processes if estimate else 0
+                took += estimate.setup if estimate and not standing.done() else 0
                 seconds += took
                 lines.append(f"{'':<22}{left:,} {stage.unit}; disk {decimal(needed)}{_cost(estimate, took)}")
     if not pending:

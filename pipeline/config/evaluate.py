@@ -5,8 +5,10 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from .section import BatchSize, Section, Steps, Whole, listed
 
-ModelName = Literal["teacher", "undistilled", "regression", "adversarial"]
+ModelName = Literal["teacher", "undistilled", "dpm-solver++", "unipc", "fitted", "regression", "adversarial"]
 MODELS: tuple[ModelName, ...] = get_args(ModelName)
+BASELINES: tuple[ModelName, ...] = ("dpm-solver++", "unipc", "fitted")
+"""The rows that only a student that is the teacher's own network has."""
 FLOOR = "real data"
 NAME_LENGTH = 17
 
@@ -14,7 +16,7 @@ NAME_LENGTH = 17
 class Evaluate(Section):
     samples: Whole = Field(10_000, ge=8, le=1_000_000, description="Images sampled from each model")
     models: Annotated[tuple[ModelName, ...], BeforeValidator(listed)] = Field(
-        MODELS, min_length=1, description="The table's rows: teacher, undistilled, regression, adversarial"
+        MODELS, min_length=1, description="The table's rows; by default all that the config has"
     )
     schedule: Steps | None = Field(None, description="What the students are sampled with; by default their own")
     others: dict[str, str] = Field({}, max_length=32, description="More rows: a name, and a folder or .npz of samples")
@@ -36,7 +38,7 @@ class Evaluate(Section):
     @classmethod
     def _plain_names(cls, others: dict[str, str]) -> dict[str, str]:
         """A name becomes a file's name and a spreadsheet's cell."""
-        taken = {*MODELS, FLOOR, "reference"}
+        taken = {*MODELS, FLOOR, "reference"} - {*BASELINES}  # the stage checks those, where it has them
         for name in others:
             if not re.fullmatch(r"\w[\w ()+-]*", name) or len(name) > NAME_LENGTH:
                 raise ValueError(

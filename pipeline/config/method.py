@@ -47,6 +47,7 @@ class Training(Section):
 class TeacherSettings(Training):
     source: str | None = Field(None, description="A MODEL, a diffusers pipeline or `module:function`; none trains one")
     options: Options = Field({}, description="Keyword arguments for `source`")
+    scheduler: str | None = Field(None, description="The diffusers scheduler that draws a pipeline's trajectories")
     size: NetworkSize = Field(Dimensions(width=768, depth=16, heads=12), description="B, L, H or width, depth, heads")
     token: Whole = Field(1, ge=1, description="Side of a token, in latent positions or pixels")
     cell: Whole | None = Field(None, ge=1, description="Side of a patch, in tokens; by default 2×2 patches")
@@ -54,11 +55,17 @@ class TeacherSettings(Training):
 
 
 class Student(Section):
-    network: Annotated[str, named_or_plugin(["transformer"])] = Field(
-        "transformer", description="`transformer`, or `FILE.py:function` for a network of your own"
+    network: Annotated[str, named_or_plugin(["transformer", "teacher"])] = Field(
+        "transformer", description="`transformer`, `teacher`, or `FILE.py:function` for a network of your own"
+    )
+    lora_rank: Whole | None = Field(
+        None, ge=1, le=1024, description="Tune only low-rank adapters of the teacher's network"
+    )
+    keep_guidance: bool = Field(
+        True, description="The teacher's network is guided, at two passes a call; or tuned to it"
     )
     options: Options = Field({}, description="Keyword arguments for a network of your own")
-    schedule: Steps = Field((5, 4, 3, 2), description="Steps for each patch")
+    schedule: Steps = Field((5, 4, 3, 2), description="Steps for each patch, or the calls of the teacher's network")
     more_schedules: tuple[Steps, ...] = Field((), max_length=16, description="Train one student for these too")
     own_history: bool = Field(True, description="A patch sees its own earlier states (Eq. 3)")
     patch_history: bool = Field(True, description="A patch sees earlier patches' trajectories (Eq. 4)")
@@ -70,6 +77,11 @@ class Student(Section):
     size: NetworkSize | None = Field(None, description="By default that of the starting weights")
     token: Whole | None = Field(None, ge=1, description="By default that of the starting weights, or 1")
     cell: Whole | None = Field(None, ge=1, description="By default the teacher's, or 2×2 patches")
+
+    @property
+    def fitted(self) -> bool:
+        """Whether the student is the teacher's own network, with fitted steps."""
+        return self.network == "teacher"
 
     @property
     def schedules(self) -> tuple[tuple[int, ...], ...]:
@@ -90,4 +102,5 @@ class Generate(Section):
 
 
 class Distill(Training):
+    steps: CountOrZero = Field(300_000, description="Training steps. 0 leaves the teacher's network as it is")
     held_out: CountOrZero = Field(256, description="Trajectories kept for validation; at most an eighth of all")

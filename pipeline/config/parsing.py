@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import DuplicateKeyError
 
+from ...models.teachers.opening import names_pipeline
 from ..errors import PipelineError
 from ..training.losses.base import Loss
 from .adversarial import Adversarial
@@ -23,6 +24,17 @@ MAX_VALUES = 100_000
 MAX_DEPTH = 8
 
 _PRESETS = files("xyzflow.pipeline") / "presets"
+
+FITTED_DEFAULTS: dict[str, Any] = {
+    "student": {"network": "teacher", "schedule": [4]},
+    "generate": {"count": 1024, "shard_size": 64, "batch_size": 16},
+    "distill": {"steps": 1000, "batch_size": 8, "lr": 1e-5, "warmup_steps": 10, "held_out": 32},
+    "adversarial": {"steps": 1000, "batch_size": 12, "lr": 2e-5, "muon_lr": None, "validation_samples": 512},
+    "evaluate": {"samples": 1000, "batch_size": 16},
+    **{f"{stage}.{key}": 100 for stage in ("distill", "adversarial") for key in ("checkpoint_every", "validate_every")},
+}
+"""For a student that is the teacher's own network. It starts nearly right, so it needs little data and low rates."""
+LORA_RATE = 5e-4
 
 
 def presets() -> list[str]:
@@ -43,6 +55,9 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
         if _loss(layers[: index + 1]) != loss:  # a preset's rates go with its own loss
             kept = {key: value for key, value in preset.get("adversarial", {}).items() if key not in Loss.rates}
             layers[index] = preset | {"adversarial": kept}
+    if _is_fitted(tree := reduce(merged, layers, dict[str, Any]())):
+        rates = {"distill.lr": LORA_RATE, "adversarial.lr": LORA_RATE} if _value(tree, "student.lora_rank") else {}
+        layers = [FITTED_DEFAULTS, rates, *map(_without_student, layers[:inherited]), *layers[inherited:]]
     try:
         return Config.model_validate(reduce(merged, layers, dict[str, Any]()))
     except ValidationError as error:
@@ -104,9 +119,28 @@ def _depths(value: Any, depth: int) -> Iterator[int]:
 
 
 def _loss(layers: list[dict[str, Any]]) -> object:
-    section = reduce(merged, layers, dict[str, Any]()).get("adversarial")
-    default = Adversarial().loss
-    return section.get("loss", default) if isinstance(section, dict) else default
+    return _value(reduce(merged, layers, dict[str, Any]()), "adversarial.loss") or Adversarial().loss
+
+
+def _value(tree: dict[str, Any], key: str) -> Any:
+    section, name = key.split(".")
+    return tree[section].get(name) if isinstance(tree.get(section), dict) else None
+
+
+def _is_fitted(tree: dict[str, Any]) -> bool:
+    """By default the student of a diffusers teacher is its own network, unless the config describes another."""
+    if network := _value(tree, "student.network"):
+        return bool(network == "teacher")
+    source = _value(tree, "teacher.source")
+    described = _value(tree, "student.size") or _value(tree, "student.init_from")
+    return isinstance(source, str) and not described and names_pipeline(source)
+
+
+def _without_student(preset: dict[str, Any]) -> dict[str, Any]:
+    """A preset's student and rates are for the transformer. They would wreck a trained network."""
+    training = {name: preset.get(name, {}).items() for name in ("distill", "adversarial")}
+    kept = {name: {key: value for key, value in items if key not in Loss.rates} for name, items in training.items()}
+    return preset | kept | {"student": {}}
 
 
 def _layers(source: str) -> list[dict[str, Any]]:

@@ -44,7 +44,11 @@ def named_or_plugin(names: Collection[str]) -> AfterValidator:
     return AfterValidator(check)
 
 
-Options = dict[str, bool | int | float | str]
+def _without_nulls(value: Any) -> Any:
+    return {key: it for key, it in value.items() if it is not None} if isinstance(value, dict) else value
+
+
+Options = Annotated[dict[str, bool | int | float | str], BeforeValidator(_without_nulls)]
 Whole = Annotated[int, BeforeValidator(_no_switch)]
 Real = Annotated[float, BeforeValidator(_no_switch)]
 Count = Annotated[Whole, Field(ge=1, le=100_000_000)]

@@ -1,10 +1,10 @@
-"""Samples, features and classifiers, kept in the work directory under their content for all evaluations to share."""
+"""Samples, features, classifiers and fits, kept in the work directory under their content for all stages to share."""
 
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from safetensors import safe_open
@@ -15,6 +15,7 @@ from ...storage.artifacts import Artifact, Workdir
 from ...storage.errors import DamageError
 from ...storage.leases import in_turn
 from ...storage.scratch import scratch
+from ..lookup import ATTEMPT
 from .classifier import MAX_IMAGES, RECIPE, Classifier
 from .extractor import Extractor, Features
 from .image_sets import ImageSet
@@ -33,6 +34,11 @@ class Cache:
         self.workdir = workdir
         self.attempt = {"attempt": attempt} if attempt else {}
         self.uses: list[list[str]] = []
+
+    @classmethod
+    def of(cls, workdir: Workdir, artifact: Artifact) -> Self:
+        """For the making of a stage's `artifact`."""
+        return cls(workdir, artifact.key if ATTEMPT in artifact.settings else None)
 
     def artifact(self, kind: str, settings: dict[str, Any]) -> Artifact:
         artifact = self.workdir.artifact(STAGE, {"kind": kind, "version": VERSION, **settings, **self.attempt})

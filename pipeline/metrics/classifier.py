@@ -72,7 +72,7 @@ def classifier_bytes(classes: int) -> int:
 
 
 def _network(images: ImageSet) -> nn.Sequential:
-    channels, side = images.shape[0], min(images.shape[1], MAX_SIDE)
+    channels, side = images.shape[0], min(*images.shape[1:], MAX_SIDE)
     with seeded(0):
         width = 32 if side <= 8 else 16
         layers: list[nn.Module] = [nn.Conv2d(channels, width, 3, padding=1), nn.ReLU()]
@@ -92,6 +92,8 @@ def _examples(images: ImageSet) -> tuple[Tensor, Tensor]:
 
 
 def _shrunk(images: Tensor) -> Tensor:
-    if images.shape[-1] <= MAX_SIDE:
+    """Squares, of a side up to MAX_SIDE."""
+    side = min(*images.shape[-2:], MAX_SIDE)
+    if images.shape[-2:] == (side, side):
         return images
-    return adaptive_avg_pool2d(images.float(), MAX_SIDE).round().to(torch.uint8)
+    return adaptive_avg_pool2d(images.float(), side).round().to(torch.uint8)

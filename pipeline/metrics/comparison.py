@@ -4,7 +4,9 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn.functional import mse_loss
 
+from ...models.autoencoder import from_uint8
 from ..config.evaluate import FLOOR
 from ..reporting.results import Results, Row
 from . import adm
@@ -120,6 +122,12 @@ class Comparison:
         self.pictures[name] = _grid_images(images)
         labelled = images.classes == self.extractor.classes
         return Row(name, len(features), steps, scores(features, target, self.extractor.head(), labelled))
+
+
+def mean_square_error(images: ImageSet, others: ImageSet) -> float:
+    """Between each image and the one at its place among `others`, on pixels from −1 to 1, in thousandths."""
+    pairs = zip(*((image for batch, _ in it.batches() for image in batch) for it in (images, others)), strict=True)
+    return 1000 * sum(float(mse_loss(from_uint8(one), from_uint8(other))) for one, other in pairs) / images.count
 
 
 def _grid_images(images: ImageSet) -> Tensor:

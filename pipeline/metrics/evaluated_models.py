@@ -10,21 +10,29 @@ from ...models.autoencoder import Autoencoder
 from ...models.model import Model
 from ...models.sampling import result
 from ...models.schedule import Schedule
+from ...models.teachers.base import Teacher
 from ...models.teachers.patchwise import PatchwiseTeacher
 from ..config.evaluate import ModelName
 from ..config.schema import Config
+from ..fitted_student import cached_fit, diffusers_teacher, fit_settings, fitted_student, kept_guidance
 from ..geometry import teacher_guidance, uneven_steps
 from ..ranks import Ranks
 from ..stage import Inputs, content
 from ..stage_models import load_model, load_teacher
+from .baselines import SOLVERS, baseline_settings, best_solver
+from .cache import Cache
 
 SOURCES: dict[ModelName, str] = {
     "teacher": "teacher",
     "undistilled": "teacher",
+    "dpm-solver++": "generate",
+    "unipc": "generate",
+    "fitted": "generate",
     "regression": "distill",
     "adversarial": "adversarial",
 }
-"""The stage that makes each model."""
+"""The last stage that each model needs."""
+STUDENTS = ("fitted", "regression", "adversarial")
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,10 @@ class EvaluatedModel:
 
 def identity(name: ModelName, config: Config, inputs: Inputs) -> dict[str, Any]:
     """All that determines the model's samples, but for their noise."""
+    if name in SOLVERS:
+        return baseline_settings(name, config, inputs)
+    if name == "fitted":
+        return fit_settings(config, inputs)
     settings: dict[str, Any] = {"model": content(inputs[SOURCES[name]])}
     if SOURCES[name] == "teacher":
         settings |= {"generate.steps": config.generate.steps, "generate.guidance": teacher_guidance(config)}
@@ -50,12 +62,28 @@ def identity(name: ModelName, config: Config, inputs: Inputs) -> dict[str, Any]:
     return settings
 
 
-def load_evaluated(name: ModelName, config: Config, inputs: Inputs, ranks: Ranks) -> EvaluatedModel:
-    if SOURCES[name] != "teacher":
-        student = load_model(config, inputs[SOURCES[name]]).to(ranks.device, ranks.dtype)
+def passes(name: ModelName, config: Config, calls: int) -> int:
+    """Of the teacher's network, for one image. Guidance takes two a call."""
+    return calls if (kept_guidance(config) if name in STUDENTS else teacher_guidance(config)) == 1 else 2 * calls
+
+
+def load_evaluated(name: ModelName, config: Config, inputs: Inputs, ranks: Ranks, cache: Cache) -> EvaluatedModel:
+    if name in STUDENTS:
+        if name == "fitted":
+            student = fitted_student(config, inputs, cached_fit(config, inputs, ranks, cache))
+        else:
+            student = load_model(config, inputs[SOURCES[name]])
+        student.to(ranks.device, ranks.dtype)
         return _patchwise(replace(student, schedule=student.schedule_of(config.evaluate.schedule)))
 
-    teacher = load_teacher(config, inputs["teacher"]).to(ranks.device, ranks.dtype)
+    teacher: Teacher
+    if name in SOLVERS:
+        _, solver = best_solver(name, config, inputs, ranks, cache)
+        teacher = solved = diffusers_teacher(config, inputs)
+        solved.solver = solver
+    else:
+        teacher = load_teacher(config, inputs["teacher"])
+    teacher = teacher.to(ranks.device, ranks.dtype)
     if teacher.autoencoder is not None:
         teacher.autoencoder.to(ranks.device, ranks.dtype)
     guidance, counts = teacher_guidance(config), config.evaluate.schedule or config.student.schedule

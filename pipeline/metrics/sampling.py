@@ -99,12 +99,12 @@ class SamplingRun:
                     batch, took = self._sample(piece[start : start + self.batch])
                     images.append((start, batch.numpy()))
                     seconds += [took] * (len(batch) == self.batch)
+                    bar.advance(len(piece[start : start + ranks.count * self.batch]))  # the first rank's is shown
                 parts = dict(part for parts in ranks.gather(images) for part in parts)
                 if ranks.first:
                     buffer = io.BytesIO()
                     np.savez(buffer, np.concatenate([parts[start] for start in sorted(parts)]))
                     self.artifact.folder.write(_file(piece), buffer.getvalue())
-                bar.advance(len(piece))
         return seconds[1:]
 
     def _timing(self, seconds: list[float]) -> Timing:

@@ -1,24 +1,20 @@
-# A public unconditional UNet as the teacher, sized for an hour on a CPU. With a GPU, raise the counts a hundredfold.
+# A public unconditional UNet, whose own network becomes a student of 4 calls. Sized for a CPU.
 # There is no real data, so it ends at regression and is scored against the teacher, in DINOv2's features.
 teacher:
   source: google/ddpm-cifar10-32
-student:
-  size: {width: 128, depth: 4, heads: 2}
-  token: 4
 generate:
-  count: 1632
+  count: 64
   steps: 20
-  schedules: [[5, 4, 3, 2]]
-  shard_size: 48
+  shard_size: 16
   batch_size: 16
 distill:
-  steps: 2000
-  batch_size: 16
-  lr: 2e-3
-  decay_steps: 2000
-  checkpoint_every: 100
-  validate_every: 500
-  held_out: 96
+  steps: 100
+  batch_size: 2
+  decay_steps: 100
+  checkpoint_every: 50
+  validate_every: 100
+  log_every: 10
+  held_out: 8
 evaluate:
-  samples: 300
+  samples: 256
   batch_size: 16

@@ -45,7 +45,7 @@ def _frames(
 
     def frame(caption: str, patch: int | None) -> Image.Image:
         tiles = enlarged(model.decode(grid.join(canvas)), SMALLEST_TILE)
-        if patch is not None:
+        if patch is not None and grid.patches > 1:
             _outline(tiles, patch, grid.side // grid.cell)
         return _captioned(picture_grid(tiles, columns), caption)
 
@@ -53,7 +53,7 @@ def _frames(
     for done, (patch, step) in enumerate(moves, 1):
         canvas[:, patch] = trajectory[patch][step]
         if done % -(-len(moves) // MAX_FRAMES) == 0:
-            yield frame(f"patch {patch + 1}: step {step} of {steps[patch]}", patch)
+            yield frame(f"patch {patch + 1}: " * (grid.patches > 1) + f"step {step} of {steps[patch]}", patch)
     yield frame(f"{len(moves)} steps in all", None)
 
 

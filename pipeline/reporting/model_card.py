@@ -4,6 +4,7 @@ import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ...models.labels import numbered
 from ...models.model import Model
@@ -18,38 +19,52 @@ class Measurement:
     guidance: float | list[float] | None  # a teacher's, in that evaluation
 
 
-def model_card(model: Model, measurements: Sequence[Measurement], name: str) -> str:
+def model_card(
+    model: Model, measurements: Sequence[Measurement], name: str, fitted: dict[str, Any] | None = None
+) -> str:
+    """`fitted` is the record of a student that is the teacher's own network."""
     role = "student" if model.is_student else "teacher"
-    channels, side, _ = decoded_shape(model.grid.shape, model.autoencoder.downscale if model.autoencoder else None)
+    downscale = model.autoencoder.downscale if model.autoencoder else None
+    channels, height, width = decoded_shape(model.grid.shape, downscale)
     parameters = sum(parameter.numel() for parameter in model.network.parameters())
     conditional = len(model.classes) > 1
     labels = [0, len(model.classes) - 1 if conditional else 0]
     guidance = "its teacher's, built in" if model.is_student else model.guidance
     autoencoder = type(model.autoencoder.module).__name__ if model.autoencoder else "none: it generates pixels"
     path = ascii(name).replace("`", r"\x60")
+    how, steps = f"patch by patch, in {sum(model.schedule.steps)} steps", "Steps for each patch"
+    needs = "Install XYZFlow first. The folder's only code is one line that imports the pipeline from it."
+    tag = "distilled" if fitted else "flow-matching"
+    ours = "With XYZFlow, this gives images from other noise," if fitted else "This gives the same images"
+    if fitted:
+        how, steps = f"in {model.schedule} calls of its teacher's network", "Calls"
+        needs = "It needs only diffusers. The scheduler's steps are fixed, so `num_inference_steps` has no effect."
+        if fitted["guidance"] != 1:
+            guidance = f"{fitted['guidance']}, at two passes a call"
+        if fitted["lora_rank"]:
+            needs += " The tuning is merged into the weights, and `lora/` has it as a PEFT adapter of the teacher."
     return f"""\
 ---
 library_name: diffusers
 {"" if conditional else "pipeline_tag: unconditional-image-generation"}
-tags: [xyzflow, flow-matching, image-generation{", class-conditional" if conditional else ""}]
+tags: [xyzflow, {tag}, image-generation{", class-conditional" if conditional else ""}]
 ---
 
 # {_text(name)}
 
-An XYZFlow {role}. It generates {side}×{side} {"grey" if channels == 1 else "colour"} images patch by patch, \
-in {sum(model.schedule.steps)} steps.
+An XYZFlow {role}. It generates {width}×{height} {"grey" if channels == 1 else "colour"} images {how}.
 
 | Property | Value |
 |---|---|
 | Parameters | {parameters:,} |
-| Steps for each patch | {model.schedule} |
-| Guidance | {_text(str(guidance))} |
+| {steps} | {model.schedule} |
+| Guidance | {guidance if fitted else _text(str(guidance))} |
 | Classes | {len(model.classes) if conditional else "none"} |
 | Autoencoder | {autoencoder} |
 
 ## Use
 
-Install XYZFlow first. The folder's only code is one line that imports the pipeline from it.
+{needs}
 
 ```python
 import torch
@@ -59,7 +74,7 @@ pipe = DiffusionPipeline.from_pretrained({path}, trust_remote_code=True)
 images = pipe({f"class_labels={labels}" if conditional else "batch_size=2"}, generator=torch.manual_seed(0)).images
 ```
 
-This gives the same images as a uint8 tensor, and runs no code from the folder:
+{ours} as a uint8 tensor, and runs no code from the folder:
 
 ```python
 import xyzflow
@@ -70,7 +85,7 @@ images = xyzflow.load({path}).sample({labels}, seed=0)
 ## Measured metrics
 
 {_metrics(measurements)}
-{_classes(model.classes)}"""
+{_classes(model.classes, named=not fitted)}"""
 
 
 def _metrics(measurements: Sequence[Measurement]) -> str:
@@ -88,11 +103,12 @@ def _measured(measurement: Measurement) -> str:
     return f"{lead}.{caveat}\n\n{textwrap.indent(results.table(), '    ')}"  # in a code block, names stay text
 
 
-def _classes(classes: Sequence[str]) -> str:
+def _classes(classes: Sequence[str], named: bool) -> str:
     if tuple(classes) == numbered(len(classes)):
         return ""
     rows = "".join(f"| {index} | {_text(name)} |\n" for index, name in enumerate(classes))
-    return f"\n## Classes\n\n`class_labels` takes numbers or names.\n\n| Label | Name |\n|---|---|\n{rows}"
+    takes = "numbers or names" if named else "these numbers"
+    return f"\n## Classes\n\n`class_labels` takes {takes}.\n\n| Label | Name |\n|---|---|\n{rows}"
 
 
 def _text(text: str) -> str:

@@ -67,10 +67,16 @@ def side_by_side(results: Results, pictures: dict[str, Tensor]) -> Figure:
     for axes, row in zip(figure.subplots(len(rows), squeeze=False)[:, 0], rows, strict=True):
         axes.imshow(picture_grid(pictures[row.name][:count], columns))
         axes.set_axis_off()
-        caption = row.name + "\n(floor)" * (row is results.floor) + (f"\n{row.steps} steps" if row.steps else "")
-        caption += f"\n{results.distance} {row.metrics['frechet_distance']:.2f}"
-        axes.text(-0.01, 0.5, caption, transform=axes.transAxes, ha="right", va="center")
+        caption = _caption(row, results)
+        axes.text(-0.01, 0.5, caption, transform=axes.transAxes, ha="right", va="center", fontsize=9)
     return figure
+
+
+def _caption(row: Row, results: Results) -> str:
+    seconds, error = row.metrics.get("seconds_per_image"), row.metrics.get("teacher_error")
+    cost = "(floor)" if row is results.floor else f"{row.steps} steps, {seconds:.2g} s" if seconds else ""
+    quality = f"{results.distance} {row.metrics['frechet_distance']:.2f}"
+    return "\n".join(filter(None, [row.name, cost, quality, "" if error is None else f"error {error:.2f}"]))
 
 
 def quality_against_time(entries: Sequence[PlotEntry], distance: str, title: str = "", conditions: str = "") -> Figure:

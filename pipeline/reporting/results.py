@@ -23,8 +23,11 @@ METRICS = {
     "class_accuracy": ("class", "{:.1%}"),
     "novelty": ("novelty", "{:.2f}"),
     "seconds_per_image": ("s/image", "{:#.3g}"),
+    "passes": ("passes", "{:.0f}"),
+    "teacher_error": ("error", "{:.2f}"),
 }
 """Each metric's heading and format."""
+ERROR_NOTE = "Error is the mean square against the teacher's image from the same noise: pixels ±1, in thousandths."
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,10 @@ class Results:
         names = ["model", *(f"{row.name} (floor)" if row is self.floor else row.name for row in rows)]
         grid = list(zip(names, *columns, strict=True))
         lines = aligned(grid) if len(aligned(grid)[0]) <= COLUMNS else aligned(grid, " ")
-        notes = [*self.notes, *([f"Timed on {self.timing}."] if self.timing else [])]
+        if len(lines[0]) > COLUMNS:  # the last columns go below
+            lines = [*aligned([row[:-3] for row in grid], " "), "", *aligned([(row[0], *row[-3:]) for row in grid])]
+        notes = [*self.notes, *[ERROR_NOTE] * any("teacher_error" in row.metrics for row in rows)]
+        notes += [f"Timed on {self.timing}."] if self.timing else []
         wrapped = (textwrap.fill(text, COLUMNS) for text in notes)
         return "\n".join([textwrap.fill(self.title, COLUMNS), "", *lines, "", *wrapped])
 

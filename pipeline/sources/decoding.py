@@ -1,4 +1,4 @@
-"""From an image file, however it was saved, to the square of pixels that a model sees."""
+"""From an image file, however it was saved, to the pixels that a model sees."""
 
 import errno
 import struct
@@ -53,31 +53,31 @@ def decode(file: BinaryIO) -> Image.Image:
 
 
 def fit(image: Image.Image, image_shape: tuple[int, ...], pad: bool) -> np.ndarray:
-    """Crops or pads an image to a square of this shape, as uint8 (C, H, W)."""
-    channels, side, _ = image_shape
-    square = (_padded if pad else _centre_crop)(image, side).convert("L" if channels == 1 else "RGB")
-    return np.asarray(square).reshape(side, side, channels).transpose(2, 0, 1)
+    """Crops or pads an image to this shape, as uint8 (C, H, W)."""
+    channels, height, width = image_shape
+    fitted = (_padded if pad else _centre_crop)(image, width, height).convert("L" if channels == 1 else "RGB")
+    return np.asarray(fitted).reshape(height, width, channels).transpose(2, 0, 1)
 
 
-def _centre_crop(image: Image.Image, side: int) -> Image.Image:
+def _centre_crop(image: Image.Image, width: int, height: int) -> Image.Image:
     """ADM's crop, which ImageNet's reference statistics use: box halvings, a bicubic resize, then the middle."""
-    while min(image.size) >= 2 * side:
+    while image.width >= 2 * width and image.height >= 2 * height:
         image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
-    scale = side / min(image.size)
-    width, height = round(image.width * scale), round(image.height * scale)
-    if width * height > MAX_PIXELS:
+    scale = max(width / image.width, height / image.height)
+    size = round(image.width * scale), round(image.height * scale)
+    if size[0] * size[1] > MAX_PIXELS:
         raise Unreadable(f"so narrow that, enlarged, it is over the limit of {MAX_PIXELS:,} pixels")
-    left, top = (width - side) // 2, (height - side) // 2
-    return image.resize((width, height), Image.Resampling.BICUBIC).crop((left, top, left + side, top + side))
+    left, top = (size[0] - width) // 2, (size[1] - height) // 2
+    return image.resize(size, Image.Resampling.BICUBIC).crop((left, top, left + width, top + height))
 
 
-def _padded(image: Image.Image, side: int) -> Image.Image:
-    if (scale := side / max(image.size)) < 1:
+def _padded(image: Image.Image, width: int, height: int) -> Image.Image:
+    if (scale := min(width / image.width, height / image.height)) < 1:
         size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
         image = image.resize(size, Image.Resampling.BICUBIC)
-    square = Image.new(image.mode, (side, side))
-    square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
-    return square
+    padded = Image.new(image.mode, (width, height))
+    padded.paste(image, ((width - image.width) // 2, (height - image.height) // 2))
+    return padded
 
 
 def _eight_bits(values: np.ndarray) -> Image.Image:

@@ -6,10 +6,10 @@ from typing import Any
 from ...storage.artifacts import Artifact
 from ...storage.trajectories import TrajectoryStore
 from ..errors import PipelineError
-from ..geometry import space, training_bytes, why_not_fine_tuned
+from ..geometry import space, why_not_fine_tuned
 from ..sources import open_source
 from ..stage import Inputs, Stage, Work, content, dotted
-from ..stage_models import class_names, describe_anew, load_model, load_teacher, student_parameters
+from ..stage_models import class_names, describe_anew, load_model, load_teacher, student_bytes
 from ..training.losses.base import Setup
 from ..training.losses.table import loss_named
 from ..training.objectives.fine_tuning import FineTuning
@@ -30,9 +30,8 @@ class AdversarialStage(Stage):
     def check(self) -> None:
         if min(len(open_source(self.config.data)), self.config.data.limit or 2) < 2:
             raise PipelineError("The adversarial stage needs two real images or more. Or set adversarial.steps=0.")
-        where, settings = space(self.config), self.config.adversarial
-        pixels = where.autoencoder is None and where.shape[0] in (1, 3)
-        loss_named(settings.loss).check(settings, pixels, len(class_names(self.config)))
+        settings = self.config.adversarial
+        loss_named(settings.loss).check(settings, space(self.config).pixels, len(class_names(self.config)))
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
         config = self.config
@@ -55,7 +54,7 @@ class AdversarialStage(Stage):
         return self.config.adversarial.steps
 
     def disk(self) -> int:
-        return 2 * training_bytes(student_parameters(self.config))  # the heads, and the best weights
+        return 2 * student_bytes(self.config, self.total())  # the heads, and the best weights
 
     def run(self, work: Work) -> None:
         Trainer(self.objective(work), work).run()

@@ -1,7 +1,7 @@
-"""Regression from the store: the student learns the teacher's shortcuts."""
+"""Regression from the store: the student learns the teacher's shortcuts. Its own network's steps are fitted first."""
 
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -10,19 +10,21 @@ from torch import Tensor
 from ...models.files.model_folder import StoredModel
 from ...models.files.plugin_options import plugin_fingerprint
 from ...models.files.weights import file_digest, read_weights
-from ...models.model import Model
+from ...models.model import Model, student_schedule
 from ...models.networks.plugin import SETTING
-from ...models.schedule import Schedule
 from ...models.teachers.patchwise import PatchwiseTeacher
 from ...storage.artifacts import Artifact
 from ...storage.documents import content_hash
 from ...storage.trajectories import TrajectoryStore
+from ..config.schema import Config
 from ..errors import PipelineError
-from ..geometry import student_design, training_bytes, uneven_steps
-from ..lookup import ATTEMPT, ORIGIN
+from ..fitted_student import MIN_TRAJECTORIES, cached_fit, fitted_student, kept_guidance, trajectory_settings
+from ..geometry import outside_teacher, student_design
+from ..metrics.cache import Cache
 from ..stage import Inputs, Stage, Work, dotted
-from ..stage_models import class_names, describe_anew, load_teacher, student_network, student_parameters
+from ..stage_models import class_names, describe_anew, load_teacher, student_bytes, student_network
 from ..training.objectives.regression import Regression, held_out_count
+from ..training.seeding import seeded
 from ..training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -35,11 +37,21 @@ class DistillStage(Stage):
         return ("teacher", "generate")
 
     def check(self) -> None:
-        start, classes = student_design(self.config).start, len(class_names(self.config))
-        network = student_network(self.config) if self.config.student.network != "transformer" else None
+        config, student = self.config, self.config.student
+        start, classes = student_design(config).start, len(class_names(config))
+        network = None if student.network in ("transformer", "teacher") else student_network(config)
+        if student.fitted and config.generate.count < MIN_TRAJECTORIES:
+            raise PipelineError(
+                f"Fitting the steps takes {MIN_TRAJECTORIES} trajectories or more. Raise generate.count."
+            )
         if start not in ("teacher", "scratch"):
             stored = StoredModel.open(start)
             path = stored.weights()
+            if student.fitted and not _continues(stored, config):
+                raise PipelineError(
+                    "student.init_from must be a student of this teacher's network, with the same generate.steps, "
+                    "calls, history and guidance. Name another model, or leave it out."
+                )
             if network and _shapes(network.state_dict()) != _shapes(read_weights(path)):
                 raise PipelineError("student.init_from has other weights than student.network. Set it to scratch.")
             if (own := len(stored.description.classes)) != classes:
@@ -49,28 +61,31 @@ class DistillStage(Stage):
                 )
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
-        config, design, store = self.config, student_design(self.config), inputs["generate"].settings
+        config, design = self.config, student_design(self.config)
         own, named = config.student, design.start in ("teacher", "scratch")
         student = asdict(design.context) | {
             "schedule": config.student.schedule,
             "more_schedules": config.student.schedules[1:],
             "history_bias": design.history_bias,
-            "network": None if design.size else plugin_fingerprint(own.network, SETTING, own.options),
             "size": design.size and asdict(design.size),
             "cell": design.grid.cell,
             "token": design.grid.token,
             "init_from": design.start if named else _weights_content(design.start),
         }
-        manifest = inputs["generate"].manifest()
-        # The trajectories' content, without how they are stored.
-        trajectories = {key: store[key] for key in ("seed", "teacher", "generate.steps", "generate.guidance")}
+        recipe = config.distill.recipe()
+        if own.fitted:
+            student |= {"network": own.network, "lora_rank": own.lora_rank, "guidance": kept_guidance(config)}
+            if recipe["steps"]:
+                recipe["validate_every"] = config.distill.validate_every  # the best weights are kept
+            else:
+                recipe, student["lora_rank"] = {"steps": 0}, None
+        else:
+            student["network"] = None if design.size else plugin_fingerprint(own.network, SETTING, own.options)
         return {
-            **dotted("distill", config.distill.recipe() | {"held_out": held_out_count(config)}),
+            **dotted("distill", recipe | {"held_out": held_out_count(config)}),
             **dotted("student", student),
-            **trajectories,
-            **uneven_steps(config, config.generate.steps),
+            **trajectory_settings(config, inputs),
             "generate.count": config.generate.count,
-            f"generate.{ATTEMPT}": (manifest.info.get(ORIGIN, store) if manifest else store).get(ATTEMPT),
         }
 
     def refresh(self, artifact: Artifact) -> None:
@@ -80,17 +95,35 @@ class DistillStage(Stage):
         return self.config.distill.steps
 
     def disk(self) -> int:
-        return training_bytes(student_parameters(self.config))
+        return student_bytes(self.config, self.total())
 
     def run(self, work: Work) -> None:
         Trainer(self.objective(work), work).run()
 
     def objective(self, work: Work) -> Regression:
         store = TrajectoryStore.open(work.inputs["generate"].folder)
-        return Regression(self._student(work), store, self.config.distill, self.config, work.ranks)
+        student = self._fitted(work) if self.config.student.fitted else self._student(work)
+        return Regression(student, store, self.config.distill, self.config, work.ranks)
 
     def summary(self, artifact: Artifact) -> str:
         return f"The student is {artifact.folder}"
+
+    def _fitted(self, work: Work) -> Model:
+        config, ranks, start = self.config, work.ranks, student_design(self.config).start
+        if start == "teacher":
+            cache = Cache.of(self.job.workdir, work.artifact)
+            fit = ranks.broadcast(cached_fit(config, work.inputs, ranks, cache) if ranks.first else {})
+            if ranks.first:
+                work.artifact.update(uses=cache.uses)
+            student = fitted_student(config, work.inputs, fit)
+        else:
+            student = replace(Model.load(start), classes=class_names(config))
+        network: Any = student.network
+        network.merge_lora()
+        if config.student.lora_rank and self.total():
+            with seeded(config.seed):
+                network.add_lora(config.student.lora_rank)
+        return student
 
     def _student(self, work: Work) -> Model:
         config, design, classes = self.config, student_design(self.config), class_names(self.config)
@@ -108,7 +141,7 @@ class DistillStage(Stage):
             weights |= {name: value.to(weights[name].dtype) for name, value in given.items() if name in weights}
         network.load_state_dict(weights, assign=True)
         times = tuple(teacher.times(config.generate.steps))
-        schedule = Schedule.snapped(config.student.schedule, times)
+        schedule = student_schedule(network, config.student.schedule, times)
         return Model(
             network,
             schedule,
@@ -118,6 +151,19 @@ class DistillStage(Stage):
             autoencoder=teacher.autoencoder,
             more_schedules=config.student.schedules[1:],
         )
+
+
+def _continues(stored: StoredModel, config: Config) -> bool:
+    own, teacher, student = stored.record.get("teacher_network"), outside_teacher(config), config.student
+    assert teacher and teacher.solver
+    return (
+        own is not None
+        and own["guidance"] == kept_guidance(config)
+        and stored.grid.shape == teacher.shape
+        and stored.description.teacher_times == teacher.solver.times(config.generate.steps)
+        and stored.description.schedule.steps == student.schedule
+        and stored.description.context.own_history == student.own_history
+    )
 
 
 def _shapes(weights: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:

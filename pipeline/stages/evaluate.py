@@ -1,4 +1,4 @@
-"""Compares the teacher, the teacher at the student's schedule, and both students, all from the same noise."""
+"""Compares the teacher, the teacher in the student's few steps, and the students, all from the same noise."""
 
 import math
 import shutil
@@ -12,16 +12,16 @@ from typing import Any
 from ...storage.artifacts import Artifact
 from ...storage.disk import explained
 from ...storage.scratch import scratch
-from ..config.evaluate import FLOOR, ModelName
+from ..config.evaluate import BASELINES, FLOOR, ModelName
 from ..errors import PipelineError
 from ..geometry import outside_teacher, space, teacher_guidance, why_not_fine_tuned
-from ..lookup import ATTEMPT
 from ..metrics import adm
+from ..metrics.baselines import SOLVERS, best_solver, choice_count
 from ..metrics.cache import Cache
 from ..metrics.choice import Examples, examples_in, pretrained_extractor
 from ..metrics.classifier import RECIPE, Classifier, classifier_bytes
-from ..metrics.comparison import TRAINING_REFERENCE, Comparison
-from ..metrics.evaluated_models import SOURCES, identity, load_evaluated
+from ..metrics.comparison import TRAINING_REFERENCE, Comparison, mean_square_error
+from ..metrics.evaluated_models import SOURCES, identity, load_evaluated, passes
 from ..metrics.image_sets import ImageSet, open_images, source_images, training_images
 from ..metrics.pretrained import Dinov2, Inception
 from ..metrics.reference import Reference, require_enough
@@ -29,6 +29,7 @@ from ..metrics.sampling import SamplingRun, read_samples
 from ..reporting.results import COLUMNS, RESULTS, Results
 from ..sources import open_source
 from ..stage import Inputs, Stage, Work, content, dotted
+from . import DESCRIPTIONS
 
 REFERENCE_NOISE = 2**32
 """Where the teacher's samples are the reference, their noise starts here, beyond any row's."""
@@ -41,17 +42,23 @@ class EvaluateStage(Stage):
 
     def needs(self) -> tuple[str, ...]:
         settings = self.config.evaluate
-        stages = {SOURCES[name] for name in settings.models}
-        if self._against_teacher():
+        stages = {SOURCES[name] for name in self._models()}
+        if self._against_teacher() or self.config.student.fitted:
             stages.add("teacher")
         # A teacher can be checked against a published reference before a million images are prepared.
         if not (stages == {"teacher"} and settings.reference and self._pretrained()):
             stages.add("prepare")
-        return tuple(stage for stage in ("prepare", "teacher", "distill", "adversarial") if stage in stages)
+        return tuple(stage for stage in DESCRIPTIONS if stage in stages)
 
     def check(self) -> None:
         if not self._models():
-            raise PipelineError("evaluate.models names only the adversarial student, whose stage is skipped. Add one.")
+            if "adversarial" in self.config.evaluate.models:
+                raise PipelineError(
+                    "evaluate.models names only the adversarial student, whose stage is skipped. Add one."
+                )
+            raise PipelineError("The rows in evaluate.models are for student.network=teacher. Name others.")
+        if taken := [name for name in self.config.evaluate.others if name.casefold() in self._models()]:
+            raise PipelineError(f"The name {taken[0]!r} in evaluate.others is taken by another row. Change it.")
         teacher_guidance(self.config)
         for images in self._others():
             require_enough(f"evaluate.others.{images.name}", images.count)
@@ -71,6 +78,8 @@ class EvaluateStage(Stage):
         }
         if self._against_teacher():
             own["reference"] = identity("teacher", self.config, inputs)
+        if self.config.student.fitted:  # every row's error is against it
+            own["teacher"] = identity("teacher", self.config, inputs)
         real = content(inputs["prepare"]) if "prepare" in inputs else None
         return {"seed": self.config.seed, "prepare": real, **dotted("evaluate", own)}
 
@@ -95,8 +104,8 @@ class EvaluateStage(Stage):
         return cached + 2 * published  # they are copied from a draft
 
     def run(self, work: Work) -> None:
-        ranks, samples = work.ranks, self.config.evaluate.samples
-        cache = Cache(self.job.workdir, work.artifact.key if ATTEMPT in work.artifact.settings else None)
+        config, ranks, samples = self.config, work.ranks, self.config.evaluate.samples
+        cache = Cache.of(self.job.workdir, work.artifact)
         training = training_images(work.inputs["prepare"]) if "prepare" in work.inputs else None
         reference = self._reference()
         if self._against_teacher():
@@ -107,12 +116,26 @@ class EvaluateStage(Stage):
         comparison = self._comparison(reference, training, cache, work) if ranks.first else None
 
         sets: list[ImageSet] = []
-        for name in self._models():
+        models, taught = self._models(), None
+        if config.student.fitted and "teacher" not in models:
+            sampling, taught = self._sampling("teacher", work, cache, training)
+            sampling.run()
+        for name in models:
+            if comparison and name in SOLVERS:
+                about, _ = best_solver(name, config, work.inputs, ranks, cache)
+                comparison.notes.append(f"{name} has {about}: its best on {choice_count(config)} other noises.")
+            ranks.wait()
             sampling, images = self._sampling(name, work, cache, training)
             timing = sampling.run()
             sets.append(images)
             if comparison and timing:
-                comparison.add(images, timing.steps, timing.seconds)
+                row = comparison.add(images, timing.steps, timing.seconds)
+                if config.student.fitted and teacher_guidance(config) != 1:
+                    row.metrics["passes"] = passes(name, config, timing.steps)
+                if name == "teacher":
+                    taught = images
+                elif taught:
+                    row.metrics["teacher_error"] = mean_square_error(images, taught)
                 work.artifact.update(done=samples * len(sets), uses=cache.uses)
         if comparison:
             for images in self._others():
@@ -128,9 +151,13 @@ class EvaluateStage(Stage):
         return f"{results.table()}\n\nPictures and results are in {artifact.folder}\n{listed}"
 
     def _models(self) -> list[ModelName]:
-        """The models asked for, less the adversarial student where its stage is skipped."""
-        skipped = why_not_fine_tuned(self.config)
-        return [name for name in self.config.evaluate.models if not (skipped and name == "adversarial")]
+        """The models asked for, less those that this config lacks. With no tuning, the student is the fitted one."""
+        config, lacking = self.config, {"adversarial"} if why_not_fine_tuned(self.config) else set()
+        if not config.student.fitted:
+            lacking |= {*BASELINES}
+        elif config.distill.steps == 0 and "regression" in config.evaluate.models:
+            lacking.add("fitted")
+        return [name for name in config.evaluate.models if name not in lacking]
 
     def _against_teacher(self) -> bool:
         return self.config.data.source is None and self.config.evaluate.reference is None
@@ -170,7 +197,7 @@ class EvaluateStage(Stage):
         if training and len(training.classes) == len(classes):
             classes = training.classes  # the same classes, which an outside teacher may name in its own way
         title = "reference" if offset else name
-        load = partial(load_evaluated, name, config, work.inputs, work.ranks)
+        load = partial(load_evaluated, name, config, work.inputs, work.ranks, cache)
         read = partial(read_samples, artifact.folder, len(classes))
         return (
             SamplingRun(title, artifact, load, config.seed, settings.samples, settings.batch_size, work.ranks, offset),

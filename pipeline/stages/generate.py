@@ -1,6 +1,5 @@
 """The teacher's guided ODE trajectories, shard by shard."""
 
-import logging
 import math
 import random
 import time
@@ -19,14 +18,12 @@ from ...storage.artifacts import Artifact
 from ...storage.leases import backing_off
 from ...storage.trajectories import Layout, TrajectoryStore
 from ..errors import PipelineError
-from ..geometry import space, student_design, teacher_guidance, uneven_steps
+from ..geometry import outside_teacher, space, stored_schedules, student_design, teacher_guidance, uneven_steps
 from ..lookup import origin
 from ..reporting.pictures import optional_picture, picture_grid
 from ..reporting.progress import Progress, progress
 from ..stage import Inputs, Stage, Work, content
 from ..stage_models import load_teacher
-
-log = logging.getLogger(__name__)
 
 MAX_SHARD_BYTES = 2 * 2**30
 MAX_SHARDS = 100_000
@@ -42,6 +39,8 @@ class GenerateStage(Stage):
     def check(self) -> None:
         teacher_guidance(self.config)
         student_design(self.config)  # days of trajectories are no use to a student that cannot be built
+        if (facts := outside_teacher(self.config)) and facts.solver:
+            facts.solver.times(self.config.generate.steps)
         size, count = self.config.generate.shard_size, self.total()
         if min(size, count) * self._bytes() > MAX_SHARD_BYTES:
             raise PipelineError(
@@ -84,6 +83,8 @@ class GenerateStage(Stage):
         lacking = sorted(set(self._states()) - set(other.settings.get("states", self._states())))
         if not lacking or len(other.differences(artifact)) > 1:
             return super().explain(other, artifact)
+        if self.config.student.fitted:
+            return "the search for the student's times needs more of the teacher's states than the store holds"
         schedule = ",".join(map(str, self.config.student.schedule))
         own = set(lacking) <= set(teacher_states([self.config.student.schedule], self.config.generate.steps))
         return (
@@ -187,7 +188,7 @@ class GenerateStage(Stage):
 
     def _states(self) -> tuple[int, ...]:
         generate = self.config.generate
-        return teacher_states([*self.config.student.schedules, *generate.schedules], generate.steps)
+        return teacher_states([*stored_schedules(self.config), *generate.schedules], generate.steps)
 
     def _bytes(self) -> int:
         return 2 * len(self._states()) * math.prod(space(self.config).shape)

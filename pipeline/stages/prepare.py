@@ -64,13 +64,14 @@ class PrepareStage(Stage):
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
         data, space = self.config.data, geometry.space(self.config)
+        channels, height, width = space.image_shape
         autoencoder = space.autoencoder and describe_autoencoder(space.autoencoder).fingerprint
         return {
             "data.source": self.source.fingerprint,
             "images": len(self.source),
             "classes": len(self.source.classes),
-            "data.channels": space.image_shape[0],
-            "data.size": space.image_shape[1],
+            "data.channels": channels,
+            "data.size": height if height == width else [height, width],
             "data.pad": data.pad,
             "data.shard_size": data.shard_size,
             "data.autoencoder": autoencoder,
@@ -164,6 +165,8 @@ def _check_same_classes(source: Source, classes: tuple[str, ...]) -> None:
             f"The teacher has {len(classes):,} classes, but {source.name} has none. Give it labels, or a folder for "
             "each class, or set data.source=null to distil without real images."
         )
+    if len(source.classes) + 1 == len(classes):
+        remedy += " If one of a UNet's classes means no class, name it in teacher.options.null_class instead."
     if len(source.classes) != len(classes):
         raise PipelineError(
             f"The teacher has {len(classes):,} classes, but {source.name} has {len(source.classes):,}. {remedy}"

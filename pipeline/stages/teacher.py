@@ -11,12 +11,22 @@ from ...models.model import Model
 from ...models.networks.transformer import Transformer
 from ...models.schedule import Schedule
 from ...models.teachers.base import TeacherFacts
+from ...models.teachers.opening import DEFAULT_STEPS, PIPELINE, pipeline_record
+from ...models.teachers.schedulers import DDIM_NAME
 from ...storage.artifacts import Artifact
 from ...storage.documents import content_hash
 from ...storage.errors import StorageError
 from ...storage.folder import Folder
 from ...storage.manifest import Manifest
-from ..geometry import default_cell, outside_teacher, parameter_count, space, teacher_network, training_bytes
+from ..geometry import (
+    default_cell,
+    outside_teacher,
+    parameter_count,
+    space,
+    teacher_guidance,
+    teacher_network,
+    training_bytes,
+)
 from ..stage import Inputs, Stage, Work, content, dotted
 from ..stage_models import class_names, describe_anew, load_teacher
 from ..training.objectives.flow_matching import FlowMatching
@@ -24,7 +34,7 @@ from ..training.real import RealData
 from ..training.seeding import seeded
 from ..training.trainer import Trainer
 
-DEFAULT_STEPS = 50
+OUTSIDE = ("source", "options", "scheduler")
 MODULES = "teacher.modules"
 
 
@@ -36,11 +46,12 @@ class TeacherStage(Stage):
 
     def check(self) -> None:
         teacher_network(self.config)
+        self._pipeline()
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
         if facts := outside_teacher(self.config):
             return {"teacher.source": facts.fingerprint, MODULES: _modules_content(facts)}
-        recipe = {key: value for key, value in self.config.teacher.recipe().items() if key not in ("source", "options")}
+        recipe = {key: value for key, value in self.config.teacher.recipe().items() if key not in OUTSIDE}
         given = {"seed": self.config.seed, "data.flip": self.config.data.flip, "prepare": content(inputs["prepare"])}
         return self._plain(dotted("teacher", recipe) | given)
 
@@ -57,17 +68,22 @@ class TeacherStage(Stage):
     def refresh(self, artifact: Artifact) -> None:
         if self.config.teacher.source is None:
             describe_anew(artifact, classes=class_names(self.config), unguided=not self.config.teacher.label_dropout)
-        elif (manifest := artifact.manifest()) and MODULES not in manifest.settings:
+        elif manifest := artifact.manifest():
             with suppress(StorageError):  # a read-only copy is found in the same way next time
-                artifact.record_settings(artifact.settings)
+                if MODULES not in manifest.settings:
+                    artifact.record_settings(artifact.settings)
+                if (named := self._pipeline()) and manifest.info.get(PIPELINE) != named[PIPELINE]:
+                    artifact.update(None, **named)
 
     def explain(self, other: Artifact, artifact: Artifact) -> str:
         facts, manifest = outside_teacher(self.config), other.manifest()
-        switches = facts.ddim.departures() if facts and facts.ddim else []
+        switches = facts.solver.departures() if facts and facts.solver else []
         if not (switches and manifest and "teacher.options" in manifest.settings):
             return super().explain(other, artifact)
         remedy = " and ".join(f"teacher.options.{switch}=false" for switch in switches)
-        return f"the earlier work took other DDIM steps. If it is this pipeline's, {remedy} goes on with it"
+        if facts and facts.solver and facts.solver.name != DDIM_NAME:
+            remedy = f"teacher.scheduler={DDIM_NAME}"
+        return f"the earlier work took other steps. If it is this pipeline's, {remedy} goes on with it"
 
     def total(self) -> int:
         return 0 if self.config.teacher.source else self.config.teacher.steps
@@ -80,7 +96,7 @@ class TeacherStage(Stage):
             Trainer(self.objective(work), work).run()
         elif work.ranks.first:
             load_teacher(self.config, work.artifact)  # damaged weights show here, not a stage later
-            work.artifact.finish()
+            work.artifact.finish(**self._pipeline())
 
     def objective(self, work: Work) -> FlowMatching:
         config, classes = self.config, class_names(self.config)
@@ -95,6 +111,14 @@ class TeacherStage(Stage):
 
     def summary(self, artifact: Artifact) -> str:
         return f"The teacher is {self.config.teacher.source or artifact.folder}"
+
+    def _pipeline(self) -> dict[str, Any]:
+        """What makes the stage of a diffusers source a MODEL, which samples as the run's teacher does."""
+        config, teacher, facts = self.config, self.config.teacher, outside_teacher(self.config)
+        if not (teacher.source and facts and facts.solver):
+            return {}
+        sampling = {"steps": config.generate.steps, "guidance": teacher_guidance(config)}
+        return {PIPELINE: pipeline_record(teacher.source, teacher.options, teacher.scheduler) | sampling}
 
     def _plain(self, settings: dict[str, Any]) -> dict[str, Any]:
         """A cell that is the default counts as not given."""

@@ -1,10 +1,10 @@
-"""The built-in studies, fitted to any config. Their FIDs are the paper's, for its Base model where it gives several."""
+"""The built-in studies of a patch-wise student. Their FIDs are the paper's, for Base where it gives several."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...models.schedule import Schedule
-from ..config.parsing import load_config
+from ..config.parsing import FITTED_DEFAULTS, load_config
 from ..config.schema import Config
 from ..geometry import outside_teacher, student_design, teacher_network
 from .definition import Study, StudyRow
@@ -23,6 +23,7 @@ TABLE_6 = {
     (5, 2, 2, 2): 1.70,
 }
 TABLE_3 = {"b": (1.61, 1.91, 1.32), "l": (1.28, 1.79, 1.25), "h": (1.24, 1.77, 1.25)}
+TUNED = ("distill", "adversarial")
 SHORT = [(5, 4, 3, 2), (4, 3, 2, 1), (2, 2, 2, 2), (2, 2, 1, 1), (1, 1, 1, 1)]
 SCALES = {"small": (3 / 4, 1 / 2), "middle": (1, 1), "large": (5 / 4, 5 / 4)}
 """Width and depth of xAR's B, L and H, against those of L."""
@@ -73,10 +74,10 @@ def cells(config: Config) -> Study:
 
 def teachers(config: Config) -> Study:
     about = "Table 3: one student size from teachers of three sizes. Table 2: students of a whole-image teacher."
-    if outside_teacher(config) is None:
+    if (facts := outside_teacher(config)) is None:
         return Study("teachers", _trained_sizes(config) + _table_2(config, _trained_whole(config)), about)
     if teacher_network(config) is None:
-        return Study("teachers", _table_2(config, {}), about)
+        return Study("teachers", _table_2(config, {}, itself=bool(facts.solver)), about)
     xar = {size: load_config(f"imagenet-{size}") for size in TABLE_3}
     if config.teacher.source not in [preset.teacher.source for preset in xar.values()]:
         rows = [StudyRow("teacher", model="teacher"), *_students("XYZFlow", {})]
@@ -87,7 +88,7 @@ def teachers(config: Config) -> Study:
         rows += _table_3(f"xAR-{size.upper()}", settings, TABLE_3[size])
     dit = load_config("imagenet-dit")
     student = dit.student.model_dump(mode="json", include={"size", "token"})
-    rows += _table_2(config, _teacher_of(dit) | {f"student.{key}": value for key, value in student.items()})
+    rows += _table_2(config, _teacher_of(dit) | {f"student.{key}": value for key, value in student.items()}, True)
     return Study("teachers", rows, about)
 
 
@@ -131,11 +132,17 @@ def _table_3(name: str, settings: Settings, fids: Sequence[float]) -> list[Study
     return [StudyRow(f"{name} teacher", settings, "teacher", fids[0]), *_students(f"from {name}", settings, *fids[1:])]
 
 
-def _table_2(config: Config, teacher: Settings) -> list[StudyRow]:
+def _table_2(config: Config, teacher: Settings, itself: bool = False) -> list[StudyRow]:
+    """The paper distils the teacher's network `itself`, which needs a diffusers teacher. Or a transformer serves."""
     patchwise = teacher | {"student.cell": student_design(config).grid.cell, "student.noise_prefix": True}
+    whole = teacher | _whole_image(config) | _history(False, False)
+    if itself:
+        whole |= {f"student.{key}": None for key in ("size", "token", "cell", "init_from")}
+        whole |= {"student.network": "teacher", "student.keep_guidance": False, "student.more_schedules": []}
+        whole |= {f"{stage}.{key}": FITTED_DEFAULTS[stage].get(key) for stage in TUNED for key in ("lr", "muon_lr")}
     return [
         StudyRow("whole-image teacher", patchwise, "teacher", 2.89),
-        *_students("step distillation", teacher | _whole_image(config) | _history(False, False), 8.97, 3.37),
+        *_students("the teacher, distilled" if itself else "step distillation", whole, 8.97, 3.37),
         StudyRow("no shortcut", patchwise | _constant(config), "regression", 3.83),
         *_students("XYZFlow", patchwise, 3.85, 1.74),
         StudyRow("XYZFlow, no noise prefix", patchwise | {"student.noise_prefix": False}, "regression"),

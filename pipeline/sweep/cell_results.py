@@ -50,8 +50,8 @@ def read_cell(cell: Cell, probed: bool) -> CellResult:
 
 def cell_model(cell: Cell) -> Model | None:
     """The model that the cell evaluates, or None if that is a whole-image teacher."""
-    config = cell.job.config
-    return load_evaluated(cell.model, config, standings(cell.job)["evaluate"].inputs, Ranks(config.compute)).model
+    config, inputs = cell.job.config, standings(cell.job)["evaluate"].inputs
+    return load_evaluated(cell.model, config, inputs, Ranks(config.compute), Cache(cell.job.workdir)).model
 
 
 def _probes(cell: Cell) -> dict[str, list[float]]:

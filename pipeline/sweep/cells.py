@@ -10,15 +10,17 @@ from ...storage.artifacts import Artifact
 from ...storage.documents import content_hash
 from ..config.evaluate import ModelName
 from ..errors import USER_ERRORS, PipelineError
-from ..geometry import student_design, teacher_network
+from ..geometry import stored_schedules, student_design, teacher_network
 from ..job import Job
 from ..metrics.evaluated_models import SOURCES
 from ..runner import check
 from ..stages.adversarial import AdversarialStage
-from .built_in import STUDIES
+from .built_in import STUDIES as PATCHWISE_STUDIES
 from .definition import MAX_CELLS, Study, StudyRow, read_study
+from .fitted_studies import STUDIES as FITTED_STUDIES
 
 STAGE = "sweep"
+STUDIES = [*(PATCHWISE_STUDIES | FITTED_STUDIES)]
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,12 @@ class Sweep:
 
 def _study(job: Job, source: str) -> Study:
     if source in STUDIES:
-        study = STUDIES[source](job.config)
+        if source not in (fitting := FITTED_STUDIES if job.config.student.fitted else PATCHWISE_STUDIES):
+            raise PipelineError(
+                f"The study {source} is not for student.network={job.config.student.network}. "
+                f"Its studies are {', '.join(fitting)}."
+            )
+        study = fitting[source](job.config)
         tuned = not AdversarialStage(job).skipped()
         return replace(study, rows=[row for row in study.rows if tuned or row.model != "adversarial"])
     if not Path(source).expanduser().is_file():
@@ -85,7 +92,8 @@ def _cell(base: Job, row: StudyRow, probed: bool) -> Cell:
         job = _changed(job, {"evaluate.models": [model]})
         check(job)
         config, taught = job.config, SOURCES[model] == "teacher"
-        if probed and (teacher_network(config) is None if taught else student_design(config).context.noise_prefix):
+        unfit = config.student.fitted or student_design(config).context.noise_prefix if probed and not taught else False
+        if unfit or (probed and taught and teacher_network(config) is None):
             raise PipelineError("probes need a model with patches and no noise prefix. Change the row, or drop them.")
     except USER_ERRORS as error:
         raise PipelineError(f"In the row {row.name!r}: {error}") from None
@@ -94,11 +102,11 @@ def _cell(base: Job, row: StudyRow, probed: bool) -> Cell:
 
 def _sharing_stores(cells: list[Cell]) -> list[Cell]:
     """Make each cell store the states of all the study's schedules, so that cells can share trajectories."""
-    counts = {count for cell in cells for steps in cell.job.config.student.schedules for count in steps}
+    counts = {count for cell in cells for steps in stored_schedules(cell.job.config) for count in steps}
     shared = []
     for cell in cells:
         config = cell.job.config
-        own = {count for steps in (*config.student.schedules, *config.generate.schedules) for count in steps}
+        own = {count for steps in (*stored_schedules(config), *config.generate.schedules) for count in steps}
         wanted = own | {count for count in counts if count <= config.generate.steps}
         job = cell.job if wanted == own else _changed(cell.job, {"generate.schedules": [sorted(wanted)]})
         shared.append(replace(cell, job=job))

@@ -26,6 +26,7 @@ class StudyRow:
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key
     model: ModelName | None = None  # by default the last student that the config trains
     paper: float | None = None  # the paper's FID on ImageNet
+    curve: str | None = None  # the rows that share it are joined in the plot against calls
 
 
 @dataclass(frozen=True)

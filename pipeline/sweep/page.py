@@ -8,6 +8,7 @@ from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from ..metrics.evaluated_models import STUDENTS
 from ..reporting.animation import denoising
 from ..reporting.pictures import grid_labels
 from ..reporting.plots import PlotEntry, add_legend, png, quality_against_time
@@ -32,6 +33,7 @@ def save_report(summary: Summary, folder: Path) -> None:
         config=Path(summary.sweep.job.source).stem,
         table=table,
         quality=lines and png(quality_against_time([_entry(line) for line in lines], summary.distance)),
+        calls=any(line.row.curve for line in lines) and png(_against_calls(summary)),
         probes=lines and summary.sweep.study.probes and png(_probes_by_patch(summary)),
         animation=_animation(summary),
     )
@@ -40,7 +42,7 @@ def save_report(summary: Summary, folder: Path) -> None:
 
 def _animation(summary: Summary) -> tuple[str, bytes] | None:
     """The name of the best student's row, and a GIF of its denoising."""
-    students = [line for line in summary.lines if line.cells[0].model in ("regression", "adversarial")]
+    students = [line for line in summary.lines if line.cells[0].model in STUDENTS]
     best = min(students, key=lambda line: line.values("frechet_distance")[0], default=None)
     model = cell_model(best.cells[0]) if best else None
     if best is None or model is None:
@@ -52,6 +54,26 @@ def _animation(summary: Summary) -> tuple[str, bytes] | None:
 def _entry(line: Line) -> PlotEntry:
     distance, deviation = spread(line.values("frechet_distance"))
     return PlotEntry(line.row.name[:LABEL_LENGTH], distance, line.mean("seconds_per_image"), deviation)
+
+
+def _against_calls(summary: Summary) -> Figure:
+    figure = Figure((10, 4), dpi=110, layout="constrained")
+    curves = list(dict.fromkeys(line.row.curve for line in summary.lines if line.row.curve))
+    titles = {"teacher_error": "error against the teacher", "frechet_distance": summary.distance}
+    for axes, (metric, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
+        marks = []
+        for curve in curves:
+            points = [(line.finished[0].steps, line.mean(metric)) for line in summary.lines if line.row.curve == curve]
+            marks += axes.plot(*zip(*points, strict=True), marker="o")
+        axes.set(title=f"{title} (lower is better)", xlabel="calls", yscale="log")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid(alpha=0.3)
+    for line in summary.lines:
+        if line.cells[0].model == "teacher":
+            marks.append(axes.axhline(line.mean("frechet_distance"), color="0.3", linestyle="--"))
+            curves.append(f"teacher, {line.finished[0].steps} calls")
+    add_legend(figure, marks, curves, "outside lower center", 5)
+    return figure
 
 
 def _probes_by_patch(summary: Summary) -> Figure:

@@ -9,14 +9,14 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
-from ..metrics.evaluated_models import SOURCES
-from ..reporting.results import METRICS, aligned
+from ..metrics.evaluated_models import STUDENTS
+from ..reporting.results import ERROR_NOTE, METRICS, aligned
 from .cell_results import CellResult
 from .cells import Cell, Sweep
 from .definition import StudyRow
 
 COLUMNS = METRICS | {"held_out_loss": ("step error", "{:.1e}"), "rollout_error": ("image error", "{:.1e}")}
-BRIEF = ("frechet_distance", "recall", "class_accuracy", "rollout_error", "seconds_per_image")
+BRIEF = ("frechet_distance", "recall", "class_accuracy", "rollout_error", "teacher_error", "seconds_per_image")
 """The metrics that are printed, few enough to fit a terminal."""
 
 
@@ -115,9 +115,10 @@ class Summary:
         if any(len(line.finished) > 1 for line in self.lines):
             notes.append("± is the standard deviation over seeds.")
         for line in self.lines:
-            config, student = line.cells[0].job.config, SOURCES[line.cells[0].model] != "teacher"
+            config, student = line.cells[0].job.config, line.cells[0].model in STUDENTS
             if student and config.evaluate.schedule not in (None, *config.student.schedules):
                 notes.append(f"{line.row.name}: the student was not trained for this schedule.")
+        notes += [ERROR_NOTE] * any(line.values("teacher_error") for line in self.lines)
         if self.sweep.study.probes:
             notes.append("Prediction error and straightness compare only between equal step counts.")
         timings = dict.fromkeys(result.results.timing for result in self.finished.values())

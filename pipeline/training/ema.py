@@ -10,11 +10,11 @@ from ...models.model import Model
 
 class EMA:
     def __init__(self, model: Model, decay: float) -> None:
-        self.decay = decay
-        self.model = replace(model, network=deepcopy(model.network).requires_grad_(False))
+        self.decay, frozen = decay, model.network.frozen()
+        shared = {id(weight): weight for name, weight in model.network.named_parameters() if name in frozen}
+        self.model = replace(model, network=deepcopy(model.network, shared).requires_grad_(False))
         self.model.network.zero_grad()
-        self._source = list(model.network.parameters())
-        self._target = list(self.model.network.parameters())
+        self._source, self._target = model.network.trained(), self.model.network.trained()
 
     @torch.no_grad()
     def update(self, step: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from ...models.networks.base import Network
 from ..config.method import Training
 from ..errors import PipelineError
 from ..ranks import Ranks
@@ -46,7 +47,8 @@ class Optimiser:
     ) -> None:
         """Muon takes the matrices in `muon`, and AdamW the rest."""
         self.ranks = ranks
-        self.parameters = list(module.requires_grad_().parameters())
+        trained = module.trained() if isinstance(module, Network) else module.parameters()
+        self.parameters = [parameter.requires_grad_() for parameter in trained]
         sizes = [-(-parameter.numel() // ALIGNMENT) * ALIGNMENT for parameter in self.parameters]
         self.gradient = torch.zeros(sum(sizes), device=ranks.device)
         for parameter, part in zip(self.parameters, self.gradient.split(sizes), strict=True):

@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from copy import deepcopy
 from typing import Any
 
 from ...storage.artifacts import CHECKPOINTS
@@ -20,6 +19,7 @@ from ..stopping import stop_requests
 from .ema import EMA
 from .objectives.base import Batch, Objective
 from .optimiser import Diverged, Stateful
+from .weights import Snapshot, TrainedWeights
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Trainer:
         self.artifact, self.ranks, self.tracker = work.artifact, work.ranks, work.tracker
         self.name = self.artifact.stage
         self.ema = EMA(objective.model, self.settings.ema)
-        self.best = deepcopy(self.ema.model.network).cpu() if objective.score else None
+        self.average, self.best = TrainedWeights(self.ema.model.network), Snapshot() if objective.score else None
         self.checkpoints = Checkpoints(self.artifact.folder / CHECKPOINTS)
         self.done = 0
         self.curves: list[tuple[int, dict[str, float]]] = []
@@ -105,7 +105,7 @@ class Trainer:
         if metrics := self.objective.validate(model):
             self._record(metrics)
         if self.best is not None and self._best_step() == self.done:
-            self.best.load_state_dict(model.network.state_dict())
+            self.best.load_state_dict(self.average.state_dict())
         if self.ranks.first:
             with optional_picture(self.name), self.ranks.autocast():
                 if model.autoencoder is not None:
@@ -121,7 +121,7 @@ class Trainer:
 
     def _state(self) -> dict[str, Stateful]:
         best: dict[str, Stateful] = {} if self.best is None else {"best": self.best}
-        return self.objective.state() | {"average": self.ema.model.network} | best
+        return self.objective.state() | {"average": self.average} | best
 
     def _checkpoint(self) -> None:
         if self.ranks.first:
@@ -170,9 +170,12 @@ class Trainer:
         model, kept = self.ema.model, self.done
         if self.best is not None:
             kept = self._best_step()
-            model.network.load_state_dict(self.best.state_dict())
+            self.average.load_state_dict(self.best.state_dict())
             self.tracker.metrics({"best_step": kept}, self.done)
-            log.info("%s: keeping the weights of step %d, which validated best.", self.name, kept)
+            if kept:
+                log.info("%s: keeping the weights of step %d, which validated best.", self.name, kept)
+            elif self.done:
+                log.warning("%s: no step validated better than the start, which is kept. Try a lower rate.", self.name)
         metrics = {name: value for step, row in self.curves if step == kept for name, value in row.items()}
         with scratch() as folder:
             model.save(folder)

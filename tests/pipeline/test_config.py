@@ -19,7 +19,8 @@ def from_bytes(tmp_path, content):
 
 @pytest.mark.parametrize("name", presets())
 def test_every_preset_is_valid(name):
-    assert load_config(name).student.schedule == (5, 4, 3, 2)
+    student = load_config(name).student  # that of cifar10 is its teacher's network, if the hub can say what that is
+    assert student.schedule == ((4,) if student.fitted else (5, 4, 3, 2)) and student.fitted <= (name == "cifar10")
 
 
 @pytest.mark.parametrize("name", ["imagenet-b", "imagenet-l", "imagenet-h"])
@@ -74,7 +75,8 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
     ("override", "message"),
     [
         ("distill.steps", "key=value"),
-        ("distill.steps=0", "distill.steps is 0, but should be greater than or equal to 1"),
+        ("teacher.steps=0", "teacher.steps is 0, but should be greater than or equal to 1"),
+        ("distill.steps=0", "distill.steps=0 is for student.network=teacher"),
         ("distill.steps=true", "must be a number"),
         ("distill.lr=.nan", "finite"),
         ("generate.count=1e12", "less than or equal to 100000000"),

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 import xyzflow
 from xyzflow.cli import app
+from xyzflow.models.files.user_code import plugin_files, plugin_function
 from xyzflow.pipeline.commands.export import export
 from xyzflow.pipeline.errors import USER_ERRORS
 from xyzflow.pipeline.job import Job
@@ -34,7 +35,7 @@ def last_checkpoint(path):
 @pytest.fixture
 def network(tmp_path, monkeypatch):
     """The example, behind a file that imports it and leaves a mark whenever it runs."""
-    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry != str(EXAMPLES)])
     (folder := tmp_path / "mine").mkdir()
     shutil.copy(EXAMPLES / "mlp_network.py", folder)
     (folder / "net.py").write_text(f"from mlp_network import build\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n")
@@ -103,6 +104,19 @@ def test_a_networks_key_follows_its_code_and_it_can_start_another(trained, netwo
         check(job(trained, network[0], f"student.init_from={start}"))
 
 
+def test_two_plugins_keep_their_own_modules_of_one_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    settings = {"first": "student.network", "second": "adversarial.loss"}
+    for name in settings:
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "shared_name.py").write_text(f"def build(): return {name!r}")
+        (tmp_path / name / "plugin.py").write_text("from shared_name import build")
+    for name, setting in [*settings.items()] * 2:
+        source = f"{tmp_path / name / 'plugin.py'}:build"
+        assert {file.parent.name for file in plugin_files(source, setting)} == {name}
+        assert plugin_function(source, setting)() == name
+
+
 def test_a_loss_of_ones_own_trains_the_student_and_resumes_exactly(trained):
     expected = last_checkpoint(run_stage("adversarial", job(trained, LOSS)).path)
     steps = [row for _, row in expected.meta["curves"] if "adversarial_weight" in row]
@@ -116,7 +130,7 @@ def test_a_loss_of_ones_own_trains_the_student_and_resumes_exactly(trained):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["student.network=unet"], "must be transformer, or FILE.py:function"),
+        (["student.network=unet"], "must be transformer, teacher, or FILE.py:function"),
         (["adversarial.loss=hing"], "must be hinge, frechet, perceptual, or FILE.py:function"),
         (["student.network=absent.py:build"], "There is no file absent.py. Check student.network"),
         ([f"student.network={EXAMPLES / 'mlp_network.py'}:make"], "has no function make"),

@@ -29,6 +29,8 @@ from xyzflow.storage.checkpoints import Checkpoints
 from xyzflow.storage.images import ImageStore
 from xyzflow.storage.trajectories import TrajectoryStore
 
+from ..models.teacher_kinds import KINDS
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 BASE = """
 data: {{source: {home}/a, size: 4, channels: 3}}
@@ -70,6 +72,9 @@ OTHER_VALUES = {
     "data.shard_size": [5],
     "teacher.source": ["{home}/teacher"],
     "teacher.options": [{"unused": 1}],
+    "teacher.scheduler": [None],  # this and the next two are for a diffusers teacher: see FITTED_VALUES
+    "student.lora_rank": [None],
+    "student.keep_guidance": [False],
     "teacher.size": [{"width": 12}],
     "teacher.token": [2],
     "teacher.cell": [2],  # the default
@@ -123,6 +128,25 @@ OTHER_VALUES = {
     "compute.grace_period": [1],
     "compute.timeout": [100],
 }
+FITTED = """
+teacher: {{source: {home}/dit}}
+student: {{schedule: [2]}}
+generate: {{count: 16, steps: 3}}
+distill: {{steps: 2, batch_size: 4, lr: 1e-3, warmup_steps: 0}}
+evaluate: {{samples: 8, models: [unipc, fitted], features: classifier}}
+compute: {{precision: float32}}
+"""
+FITTED_VALUES = {
+    **{key: values for key, values in OTHER_VALUES.items() if key.startswith(("distill.", "generate."))},
+    **{key: OTHER_VALUES[key] for key in ("seed", "student.own_history", "student.patch_history", "compute.recompute")},
+    **{key: OTHER_VALUES[key] for key in ("student.history_bias", "student.noise_prefix", "student.keep_guidance")},
+    "teacher.scheduler": ["UniPCMultistepScheduler", "FlowMatchEulerDiscreteScheduler"],
+    "student.lora_rank": [2],
+    "student.schedule": [[1]],
+    "distill.steps": [0, 4],
+    "generate.steps": [4],
+    "generate.guidance_ramp": [False],
+}
 KEYS = [
     f"{section}.{key}".rstrip(".")
     for section, field in Config.model_fields.items()
@@ -147,6 +171,8 @@ def home(tmp_path_factory):
             design = ResNetConfig(embedding_size=2, hidden_sizes=[2, 2], depths=[1, 1], layer_type="basic")
             ResNetModel(design).save_pretrained(home / name)
         AutoencoderKL(block_out_channels=(4,), norm_num_groups=2).save_pretrained(home / "vae")
+    KINDS["flow DiT"]().save(home / "dit")
+    (home / "fitted.yaml").write_text(FITTED.format(home=home))
     (home / "base.yaml").write_text(BASE.format(home=home))
     other = made(Job.open(str(home / "base.yaml"), str(home / "work"), ["seed=7"]), "teacher")
     shutil.copytree(other.folder.path, home / "teacher")
@@ -204,10 +230,14 @@ def result(artifact):
     if not (path / "model.json").exists():
         return {}, None
     last = Checkpoints(artifact.folder / "checkpoints").latest()  # fine-tuning may keep its first weights
-    scores = [row["validation_distance"] for _, row in last.meta["curves"] if "validation_distance" in row]
+    record = json.loads((path / "model.json").read_text()) | {"classes": None}
+    if last is None:
+        return load_file(path / "model.safetensors"), record
+    score = "rollout_error" if "teacher_network" in record else "validation_distance"
+    scores = [row[score] for _, row in last.meta["curves"] if score in row]
     average = {name: tensor for name, tensor in last.tensors.items() if name.startswith("average/")}
     weights = load_file(path / "model.safetensors") | average | {"scores": torch.tensor(scores)}
-    return weights, json.loads((path / "model.json").read_text()) | {"classes": None}
+    return weights, {name: value for name, value in record.items() if name != "teacher_network"}
 
 
 def alike(one, other, tolerance):
@@ -217,15 +247,15 @@ def alike(one, other, tolerance):
     return all(torch.allclose(x.double(), theirs[name].double(), tolerance, tolerance / 10) for name, x in ours.items())
 
 
-def changed_job(home, changes):
+def changed_job(home, changes, base="base"):
     settings = json.loads(json.dumps(changes).replace("{home}", str(home)))
-    config = Config.model_validate(merged(load_base(home).model_dump(exclude_unset=True), settings))
+    config = Config.model_validate(merged(load_base(home, base).model_dump(exclude_unset=True), settings))
     return Job(config, Workdir(home / "work"), "base")
 
 
 @cache
-def load_base(home):
-    return load_config(str(home / "base.yaml"))
+def load_base(home, base):
+    return load_config(str(home / f"{base}.yaml"))
 
 
 def made_afresh(job, name, folder):
@@ -246,17 +276,29 @@ def test_a_stage_gets_a_new_folder_exactly_when_its_result_changes(home, loss, k
     job = changed_job(home, base)
     names = list(STAGES)[first_reader(key) :] if loss == "hinge" else ["adversarial"]
     for number, value in enumerate(OTHER_VALUES[key] if (key, loss) != ("adversarial.loss", "frechet") else ["hinge"]):
-        changed = changed_job(home, base | {key: value})
+        compare(job, changed_job(home, base | {key: value}), names, key, value, tmp_path / str(number))
+
+
+@pytest.mark.parametrize("key", FITTED_VALUES)
+def test_so_does_a_stage_of_the_teachers_own_network(home, key, tmp_path):
+    names = list(STAGES)[max(2, first_reader(key)) : 4] + ["evaluate"] * key.startswith("student.")
+    for number, value in enumerate(FITTED_VALUES[key]):
+        jobs = changed_job(home, {}, "fitted"), changed_job(home, {key: value}, "fitted")
         for name in names:
-            before, after = made(job, name), made(changed, name)
-            if after.key == before.key:
-                fresh = made_afresh(changed, name, tmp_path / str(number))
-                rounding = 2e-3 if key in ("compute.micro_batch", "compute.recompute", "generate.batch_size") else 0
-                assert alike(before, fresh, rounding), f"{name} is reused for {key}={value}, but its result differs"
-            else:
-                assert not alike(before, after, 0), f"{name} ran again for {key}={value}, to the same result"
-                if name not in ("prepare", "generate"):
-                    break  # the later stages' keys hold its content
+            compare(*jobs, [name], key, value, tmp_path / str(number))
+
+
+def compare(job, changed, names, key, value, folder):
+    for name in names:
+        before, after = made(job, name), made(changed, name)
+        if after.key == before.key:
+            fresh = made_afresh(changed, name, folder)
+            rounding = 2e-3 if key in ("compute.micro_batch", "compute.recompute", "generate.batch_size") else 0
+            assert alike(before, fresh, rounding), f"{name} is reused for {key}={value}, but its result differs"
+        else:
+            assert not alike(before, after, 0), f"{name} ran again for {key}={value}, to the same result"
+            if name not in ("prepare", "generate"):
+                break  # the later stages' keys hold its content
 
 
 @pytest.mark.parametrize("name", list(STAGES)[:-1])

@@ -211,7 +211,7 @@ def test_states_that_missed_their_timesteps_are_not_served(tmp_path):
     from diffusers import DDPMPipeline, DPMSolverMultistepScheduler
 
     DDPMPipeline(small_models.unet(), DPMSolverMultistepScheduler()).save_pretrained(tmp_path / "linspace")
-    student = "student.size={width: 8, depth: 1, heads: 1}", "student.token=2"
+    student = "student.size={width: 8, depth: 1, heads: 1}", "student.token=2", "teacher.scheduler=DDIMScheduler"
     linspace = job(
         tmp_path, f"teacher.source={tmp_path / 'linspace'}", "data.source=null", "generate.steps=5", *student
     )

@@ -52,7 +52,7 @@ class PerceptualLoss(Loss):
         self.chunk = max(1, CHUNK_PIXELS // max(32, grid.size) ** 2)
         self.order = batch_indices(setup.seed, 0, max(FITTED_ON, self.samples), len(self.data))
         with seeded(setup.seed):
-            self.classifier = AuxiliaryClassifier(grid.channels, grid.size, self.classes).requires_grad_(False)
+            self.classifier = AuxiliaryClassifier(grid.shape, self.classes).requires_grad_(False)
         self.networks = [self.classifier.to(device), ResNetStages(self.settings.resnet).to(device)]
         own, pretrained = (network(torch.zeros(1, *grid.shape, device=device)) for network in self.networks)
         self.weights = [1.0] * len(own) + [RESNET_WEIGHT] * len(pretrained)

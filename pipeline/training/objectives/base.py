@@ -13,6 +13,7 @@ from ...config.method import Training
 from ...config.schema import Config
 from ...ranks import Ranks
 from ..optimiser import Metrics, Optimiser, Stateful, rate_factor
+from ..weights import TrainedWeights
 
 Batch = dict[str, Tensor]
 
@@ -61,7 +62,7 @@ class Objective(ABC):
     def validate(self, model: Model) -> dict[str, float]: ...
 
     def state(self) -> dict[str, Stateful]:
-        return {"network": self.network, "optimiser": self.optimiser}
+        return {"network": TrainedWeights(self.network), "optimiser": self.optimiser}
 
     def backward(self, batch: Batch) -> Metrics:
         metrics: Metrics = defaultdict(float)

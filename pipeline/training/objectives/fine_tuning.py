@@ -85,7 +85,7 @@ class FineTuning(Regression):
 
     def _samples(self, noise: Tensor, labels: Tensor, learning: bool) -> Tensor:
         model, grid, schedule = self.model, self.model.grid, self.schedule
-        if not self.critic.with_regression:
+        if not self.critic.with_regression or (learning and self.network.trains_on_rollouts):
             return grid.join(result(rollout(self.network, plan(schedule, model.context), grid.split(noise), labels)))
         own = model.trajectory(labels, noise, schedule)
         return grid.join(retraced(self.network, own, labels, schedule, model.context) if learning else result(own))

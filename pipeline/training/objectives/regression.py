@@ -5,10 +5,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from ....models.losses import regression_loss
+from ....models.losses import regression_loss, rollout_loss
 from ....models.model import Model
 from ....models.sampling import Trajectory, result
-from ....models.schedule import Schedule, snap
+from ....models.schedule import Schedule
 from ....storage.trajectories import TrajectoryStore
 from ...config.method import Training
 from ...config.schema import Config
@@ -32,6 +32,9 @@ class Regression(Objective):
         self.schedules = [model.schedule, *map(model.schedule_of, config.student.schedules[1:])]
         self.schedule = model.schedule  # that of the step under way
         self.error = "mean_" * (len(self.schedules) > 1) + "training_" * (not self.held_out) + "rollout_error"
+        self.formula = regression_loss
+        if self.network.trains_on_rollouts:  # it starts nearly right, so a step can only be kept if it gains
+            self.formula, self.score = rollout_loss, self.score or self.error
 
     def step(self, step: int, batch: Batch) -> Metrics:
         self.schedule = self.schedules[step % len(self.schedules)]
@@ -45,7 +48,7 @@ class Regression(Objective):
 
     def loss(self, batch: Batch) -> Tensor:
         taught = self._trajectory(batch, self.schedule)
-        return regression_loss(self.network, taught, batch["labels"], self.schedule, self.model.context)
+        return self.formula(self.network, taught, batch["labels"], self.schedule, self.model.context)
 
     def validate(self, model: Model) -> dict[str, float]:
         """One schedule may gain at another's cost, so the run is judged by their mean."""
@@ -55,7 +58,7 @@ class Regression(Objective):
 
     @torch.no_grad()
     def _errors(self, model: Model, schedule: Schedule) -> list[float]:
-        """Eq. 8 from the teacher's states, and the error that is left when the student goes on from its own."""
+        """The training loss, and the error that is left when the student goes on from its own."""
         totals = torch.zeros(2, device=self.ranks.device)
         count = self.held_out or min(self.count, self.settings.batch_size)
         mine, size = self.ranks.share(count), self.micro_batch or self.settings.batch_size
@@ -64,7 +67,7 @@ class Regression(Objective):
             batch = {name: rows.to(self.ranks.device) for name, rows in batch.items()}
             taught, labels = self._trajectory(batch, schedule), batch["labels"]
             with self.ranks.autocast():
-                loss = regression_loss(model.network, taught, labels, schedule, model.context)
+                loss = self.formula(model.network, taught, labels, schedule, model.context)
                 own = model.trajectory(labels, batch["states"][:, 0], schedule)
             totals += len(labels) * torch.stack([loss, mse_loss(result(own), result(taught))])
         return (self.ranks.sum(totals) / count).tolist()
@@ -75,5 +78,6 @@ class Regression(Objective):
 
     def _trajectory(self, batch: Batch, schedule: Schedule) -> Trajectory:
         states = self.model.grid.split(batch["states"].float())  # (batch, state, patch, token, channel)
-        columns = [map(self.store.layout.steps.index, snap(steps, self.teacher_steps)) for steps in schedule.steps]
+        taught = (self.network.teacher_states(steps, self.teacher_steps) for steps in schedule.steps)
+        columns = [map(self.store.layout.steps.index, patch) for patch in taught]
         return [[states[:, column, patch] for column in own] for patch, own in enumerate(columns)]

@@ -32,7 +32,7 @@ def marked(bias):
 
 
 def mark_of(source, **options):
-    return open_teacher(str(source), options).network.conv_out.bias[0]
+    return open_teacher(str(source), options).denoiser.module.conv_out.bias[0]
 
 
 def save(network, folder, **how):
@@ -60,7 +60,9 @@ def test_variants_and_shards_load_as_the_plain_file_does(how, tmp_path):
     assert (len(list(tmp_path.glob("*/**/*-00002-of-*"))) == 2) == ("max_shard_size" in how)
     plain = save(network.float(), tmp_path / "plain")
     assert describe_teacher(source, {}) == describe_teacher(plain, {})
-    torch.testing.assert_close(open_teacher(source, {}).network.state_dict(), network.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(
+        open_teacher(source, {}).denoiser.module.state_dict(), network.state_dict(), atol=0, rtol=0
+    )
 
     autoencoder = Autoencoder.load(tmp_path / "vae")
     torch.testing.assert_close(autoencoder.module.state_dict(), vae.float().state_dict(), atol=0, rtol=0)
@@ -69,12 +71,12 @@ def test_variants_and_shards_load_as_the_plain_file_does(how, tmp_path):
 
 
 def test_of_several_variants_the_best_is_taken_unless_one_is_named(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "xyzflow")
     for bias, variant in enumerate(["non_ema", "fp16", None]):
         source = save(marked(bias), tmp_path, variant=variant)
         assert mark_of(source) == bias
-    with caplog.at_level(logging.INFO, "xyzflow"):
-        assert mark_of(source, variant="fp16") == 1
-    assert "unet/diffusion_pytorch_model.fp16.safetensors" in caplog.text
+    assert mark_of(source, variant="fp16") == 1
+    assert caplog.text.count("unet/diffusion_pytorch_model.fp16.safetensors") == 1
     assert describe_teacher(source, {"variant": "fp16"}).fingerprint != describe_teacher(source, {}).fingerprint
     with pytest.raises(ModelError, match=r"no variant bf16.*fp16, non_ema"):
         describe_teacher(source, {"variant": "bf16"})

@@ -118,7 +118,9 @@ def test_one_variants_shards_are_fetched_and_later_read_from_the_cache(hub, monk
     repository._from_hub.cache_clear()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert describe_teacher("me/dit", {}).fingerprint == expected
-    torch.testing.assert_close(open_teacher("me/dit", {}).network.state_dict(), pipeline.transformer.state_dict())
+    torch.testing.assert_close(
+        open_teacher("me/dit", {}).denoiser.module.state_dict(), pipeline.transformer.state_dict()
+    )
 
 
 def test_an_export_loads_by_name_both_ways(hub):

@@ -46,12 +46,12 @@ def believing_in(data, source, config, **options):
     """A teacher that always takes the data to be `data`: exact, if the data is that one point."""
     teacher, signal = open_teacher(source, options), DDIMScheduler(**config).alphas_cumprod
 
-    def predict(x, timestep, _labels):
+    def predict(x, timestep, *_):
         alpha, sigma = signal[timestep].sqrt(), (1 - signal[timestep]).sqrt()
         noise = (x - alpha * data) / sigma
         return alpha * noise - sigma * data if config.get("prediction_type") == "v_prediction" else noise
 
-    teacher._predict = predict
+    teacher.denoiser = predict
     return teacher
 
 

@@ -133,7 +133,7 @@ def test_a_unet_with_classes_samples_them_without_guidance(tmp_path):
 def test_states_lie_on_the_straight_flow_when_the_data_is_one_point(ddpm, monkeypatch):
     teacher = open_teacher(ddpm, {})
     signal, data, noise = DDIMScheduler().alphas_cumprod, 0.4, noise_for(teacher)
-    monkeypatch.setattr(teacher, "_predict", lambda x, t, _: (x - signal[t] ** 0.5 * data) / (1 - signal[t]) ** 0.5)
+    monkeypatch.setattr(teacher, "denoiser", lambda x, t, *_: (x - signal[t] ** 0.5 * data) / (1 - signal[t]) ** 0.5)
     keep = [0, 1, 10, 25, 49, 50]
     states, times = teacher.trajectories(noise, UNLABELLED, 50, 1.0, keep), teacher.times(50)
     assert (len(times), times[0], times[-1]) == (51, 1, 0) and all(a > b for a, b in pairwise(times))
@@ -161,7 +161,7 @@ def test_features_carry_gradients_to_the_latents_and_states_stay_float32(kind, s
     ("file", "changes", "message"),
     [
         ("unet/config.json", {"_class_name": "UNet2DConditionModel"}, "UNet2DConditionModel.*plug-in"),
-        ("unet/config.json", {"sample_size": [8, 16]}, "one square size"),
+        ("unet/config.json", {"sample_size": [8, 16, 4]}, "the height and the width"),
         ("unet/config.json", {"sample_size": 28, "down_block_types": ["DownBlock2D"] * 4}, "28.*4 levels.*of 8.*32"),
         ("unet/config.json", {"_class_name": "DiTTransformer2DModel", "patch_size": 3}, "patch_size 3"),
         ("unet/config.json", {"in_channels": 6}, "in_channels 6 but out_channels 3"),
@@ -211,6 +211,6 @@ def test_the_real_cifar10_unet_ends_where_its_pipeline_does_with_ddim():
         teacher = open_teacher("google/ddpm-cifar10-32", {}).to(CPU, torch.float32)
     except ModelError as error:
         pytest.skip(str(error))
-    pipeline = DDIMPipeline.from_pretrained(Path(teacher.network.config._name_or_path))
+    pipeline = DDIMPipeline.from_pretrained(Path(teacher.denoiser.module.config._name_or_path))
     theirs = pipeline(2, seeded(), num_inference_steps=10, use_clipped_model_output=True, output_type="pt").images
     assert_same(draw(teacher, UNLABELLED, 10), theirs)

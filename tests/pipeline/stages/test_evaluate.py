@@ -123,7 +123,7 @@ def test_every_model_is_a_run_with_the_same_metrics_beside_the_floor(whole):
     for name in models:
         parameters, metrics, grids = whole.tracker.children[name]
         assert metrics == whole.metrics[name]
-        assert metrics.keys() == METRICS.keys() - {"novelty"}
+        assert metrics.keys() == METRICS.keys() - {"novelty", "passes", *["teacher_error"] * (name == "teacher")}
         assert metrics["frechet_distance"] > 2 * whole.metrics[floor]["frechet_distance"]  # they are barely trained
         assert parameters["extractor"] == whole.results.extractor
         assert grids[0].startswith(b"\x89PNG")
@@ -311,7 +311,7 @@ def test_other_systems_samples_stand_in_the_table_under_the_same_protocol(whole,
     others = f"evaluate.others={{File: {whole.folder / 'teacher.npz'}, Folder: {tmp_path / 'pictures'}}}"
     metrics = Evaluation(workdir, "evaluate.models=teacher", others).metrics
     for name in "File", "Folder":
-        assert metrics[name].keys() == METRICS.keys() - {"class_accuracy", "novelty", "seconds_per_image"}
+        assert metrics[name].keys() == {"frechet_distance", "inception_score", "kid", "precision", "recall"}
         assert metrics[name] == pytest.approx({key: metrics["teacher"][key] for key in metrics[name]}, rel=1e-4)
 
 

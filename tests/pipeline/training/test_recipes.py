@@ -12,6 +12,7 @@ from PIL import Image
 import xyzflow
 from xyzflow.models.critics.discriminator import Discriminator
 from xyzflow.models.losses import discriminator_hinge_loss
+from xyzflow.models.networks.base import Network
 from xyzflow.pipeline.config.method import Training
 from xyzflow.pipeline.config.parsing import load_config
 from xyzflow.pipeline.errors import PipelineError
@@ -36,7 +37,11 @@ def test_the_ema_warms_up_and_then_holds_its_decay():
     class Holder:
         network: torch.nn.Module
 
-    model = Holder(torch.nn.Linear(1, 1, bias=False))
+    class OneWeight(Network):
+        velocities = None
+
+    model = Holder(OneWeight(grid=None, classes=1))
+    model.network.weight = torch.nn.Parameter(torch.empty(1))
     model.network.weight.data.fill_(0)
     average, seen = EMA(model, decay=0.2), []
     for step, value in enumerate([10.0, 20.0, 0.0]):
@@ -161,5 +166,5 @@ def test_a_run_says_why_it_does_not_fine_tune(tmp_path, caplog):
         outcome = run_stage(
             "evaluate", job(tmp_path / "work", f"teacher.source={toy}:build", *student, *data), with_inputs=True
         )
-    assert "adversarial: skipped, since the teacher lends no features" in caplog.text
-    assert "was not fine-tuned, since the teacher lends no features" in " ".join(outcome.summary.split())
+    assert "adversarial: skipped, since the teacher computes no features" in caplog.text
+    assert "was not fine-tuned, since the teacher computes no features" in " ".join(outcome.summary.split())

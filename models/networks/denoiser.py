@@ -1,0 +1,69 @@
+"""A diffusers UNet or DiT behind one call, with its classes and classifier-free guidance."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import ModelError
+
+DIT, UNET = "DiTTransformer2DModel", "UNet2DModel"
+
+
+class Denoiser(nn.Module):
+    def __init__(self, module: Any, null_class: int | None = None, guided_channels: int | None = None) -> None:
+        """`null_class` is the row of the class table that means no class. Labels count the other rows.
+
+        diffusers guides every channel, and DiT's original code the first `guided_channels`.
+        """
+        super().__init__()
+        self.module: Any = module
+        self.kind, self.null_class, self.guided_channels = type(module).__name__, null_class, guided_channels
+
+    @classmethod
+    def without_weights(cls, kind: str, config: dict[str, Any], **options: Any) -> Self:
+        """From its `record`."""
+        import diffusers
+        from accelerate import init_empty_weights
+
+        if kind not in (DIT, UNET):
+            raise ModelError(f"This release cannot build a {kind}. Upgrade xyzflow.")
+        with init_empty_weights(include_buffers=False):
+            return cls(getattr(diffusers, kind)(**accepted(kind, config)).eval(), **options)
+
+    def record(self) -> dict[str, Any]:
+        options = {"null_class": self.null_class, "guided_channels": self.guided_channels}
+        return {"kind": self.kind, "config": accepted(self.kind, self.module.config), **options}
+
+    def place(self, device: torch.device, dtype: torch.dtype | None) -> Self:
+        """Get ready to sample."""
+        return self.to(device=device, dtype=dtype).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, x: Tensor, timestep: float, labels: Tensor, guidance: float = 1.0) -> Tensor:
+        """What a scheduler takes as the model's output, in float32 and without any learned variance."""
+        rows = self.rows(labels)
+        if guidance == 1 or self.null_class is None:
+            return self._pass(x, timestep, rows)
+        both = torch.cat([rows, torch.full_like(rows, self.null_class)])
+        conditional, unconditional = self._pass(torch.cat([x, x]), timestep, both).chunk(2)
+        guided, count = unconditional + guidance * (conditional - unconditional), self.guided_channels or x.shape[1]
+        return torch.cat([guided[:, :count], conditional[:, count:]], dim=1)
+
+    def rows(self, labels: Tensor) -> Tensor:
+        return labels if self.null_class is None else labels + (labels >= self.null_class)
+
+    def _pass(self, x: Tensor, timestep: float, rows: Tensor) -> Tensor:
+        conditional = self.kind == DIT or self.module.class_embedding is not None
+        inputs = x.to(self.module.dtype, memory_format=torch.channels_last)
+        output = self.module(inputs, torch.full((len(x),), timestep, device=x.device), rows if conditional else None)
+        return output.sample[:, : x.shape[1]].float().contiguous()
+
+
+def accepted(kind: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of `config` that diffusers' class `kind` takes."""
+    import diffusers
+
+    names = inspect.signature(getattr(diffusers, kind).__init__).parameters
+    return {name: value for name, value in config.items() if name in names}
