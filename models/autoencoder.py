@@ -3,12 +3,14 @@
 import json
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from .errors import ModelError
 from .fast.hardware import can_fuse
@@ -28,6 +30,8 @@ _LEVELS = {
 
 BATCH_PIXELS = {"cpu": 2**16, "cuda": 2**21}
 """Pixels that pass through at once: 1 or 32 images of 256×256, which need about 0.25 GB each."""
+GRADIENT_PIXELS = 2**18
+"""With gradients an image needs about ten times as much."""
 
 
 class AutoencoderFacts(NamedTuple):
@@ -104,7 +108,11 @@ class Autoencoder:
 
     def _in_batches(self, run: Callable[[Tensor], Tensor], inputs: Tensor, pixels: int) -> Tensor:
         device, dtype = self.module.device, self.module.dtype
-        batches = inputs.split(max(1, BATCH_PIXELS.get(device.type, BATCH_PIXELS["cpu"]) // pixels))
+        most = BATCH_PIXELS.get(device.type, BATCH_PIXELS["cpu"])
+        size = max(1, (min(most, GRADIENT_PIXELS) if inputs.requires_grad else most) // pixels)
+        batches = [inputs] if torch.compiler.is_exporting() else inputs.split(size)  # a graph has no loop
+        if inputs.requires_grad and torch.is_grad_enabled() and len(batches) > 1:
+            run = partial(checkpoint, run, use_reentrant=False)  # the backward pass then holds one batch at a time
         outputs = [run(batch.to(device, dtype, memory_format=torch.channels_last)).float() for batch in batches]
         return torch.cat(outputs).contiguous()
 
@@ -154,6 +162,11 @@ def _component(source: Source) -> Component:
 def _geometry(kind: str, config: Mapping[str, Any]) -> tuple[int, int]:
     """Latent channels, and pixels to a latent position."""
     return config.get("vq_embed_dim") or config["latent_channels"], 2 ** (len(config[_LEVELS[kind]]) - 1)
+
+
+def decoded_shape(shape: tuple[int, int, int], downscale: int | None) -> tuple[int, int, int]:
+    """The images' shape. `downscale` is the autoencoder's, if there is one."""
+    return shape if downscale is None else (3, shape[1] * downscale, shape[2] * downscale)
 
 
 def from_uint8(images: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Two convolutional networks that look at pixels. Each gives a few layers of features, (image, position, width)."""
+"""Two convolutional networks. Each gives a few layers of features, (image, position, width)."""
 
 import torch
 from torch import Tensor, nn
@@ -55,7 +55,8 @@ class ResNetStages(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
-        larger = interpolate(pixels, max(RESNET_SIDE, pixels.shape[-1]), mode="bicubic").clamp(-1, 1)
+        zoom = max(1, RESNET_SIDE / min(pixels.shape[-2:]))
+        larger = interpolate(pixels, [round(zoom * side) for side in pixels.shape[-2:]], mode="bicubic").clamp(-1, 1)
         x, layers = self.stem(normalised((larger + 1) / 2).contiguous(memory_format=torch.channels_last)), []
         for stage in self.stages:
             x = stage(x)

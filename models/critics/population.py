@@ -5,7 +5,7 @@ Points are (image, position, width). Every position counts as a sample, so a sma
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import one_hot
+from torch.nn.functional import one_hot, pad
 
 from .frechet import frechet_distance
 
@@ -13,18 +13,24 @@ RIDGE = 1e-4  # the features are whitened, so their variances are near 1
 DIMENSIONS = 96
 
 
+def no_moments(width: int, classes: int) -> Tensor:
+    """The `class_moments` of no images."""
+    return torch.zeros(width + classes, width + 1, dtype=torch.float64)
+
+
 def class_moments(points: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """The sum, over images, of the second moment of [point, one-hot class]. Sums of batches and ranks just add."""
-    marks = one_hot(labels, classes).to(points.dtype)[:, None].expand(-1, points.shape[1], -1)
-    extended = torch.cat([points.detach(), marks], dim=2).flatten(0, 1)
-    return (extended.T @ extended).double() / points.shape[1]
+    """Sums over images of [x, 1], times x in the first rows and for each class in the others. Batches and ranks add."""
+    extended = pad(points.detach(), (0, 1), value=1)
+    products = points.detach().flatten(0, 1).T @ extended.flatten(0, 1) / points.shape[1]
+    # A matmul, since a GPU's `index_add` sums in no fixed order.
+    return torch.cat([products, one_hot(labels, classes).T.to(points.dtype) @ extended.mean(1)]).double()
 
 
 def class_statistics(moments: Tensor, classes: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each class's count and mean, and the covariance within classes."""
-    counts, sums = moments[-classes:, -classes:].diagonal(), moments[-classes:, :-classes]
+    counts, sums = moments[-classes:, -1], moments[-classes:, :-1]
     means = sums / counts.clamp_min(1)[:, None]
-    return counts, means, (moments[:-classes, :-classes] - means.T @ sums) / counts.sum()
+    return counts, means, (moments[:-classes, :-1] - means.T @ sums) / counts.sum()
 
 
 class Population(nn.Module):
@@ -43,7 +49,7 @@ class Population(nn.Module):
             self.register_buffer(name, torch.zeros(classes, width).double())
         for name in "target_root", "covariance":
             self.register_buffer(name, torch.eye(width).double())
-        self.register_buffer("newcomers", torch.zeros(width + classes, width + classes).double(), persistent=False)
+        self.register_buffer("newcomers", no_moments(width, classes), persistent=False)
 
     def start(self, means: Tensor, covariance: Tensor) -> None:
         """Take real data's statistics as the target and as the samples' own, so that the loss starts at 0."""

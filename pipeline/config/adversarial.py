@@ -20,7 +20,7 @@ class FineTuningSettings(Training):
 
     def recipe(self) -> dict[str, Any]:
         shared = self.model_dump(mode="json", include=FineTuningSettings.model_fields.keys() - self.CADENCE)
-        return shared | loss_named(self.loss).key(self)
+        return shared | self.origin() | loss_named(self.loss).key(self)
 
     @model_validator(mode="before")
     @classmethod

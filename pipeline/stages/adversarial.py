@@ -1,4 +1,4 @@
-"""Fine-tuning against real data. The best weights by validation are kept, so a collapse costs nothing."""
+"""Fine-tuning of the student's own samples. The best weights by validation are kept, so a collapse costs nothing."""
 
 from functools import cache
 from typing import Any
@@ -14,7 +14,7 @@ from ..training.losses.base import Setup
 from ..training.losses.table import loss_named
 from ..training.objectives.fine_tuning import FineTuning
 from ..training.objectives.regression import held_out_count
-from ..training.real import RealData
+from ..training.real import Examples, RealData, TeacherSamples
 from ..training.trainer import Trainer
 
 
@@ -28,10 +28,12 @@ class AdversarialStage(Stage):
         return ("prepare", "teacher", "generate", "distill")
 
     def check(self) -> None:
-        if min(len(open_source(self.config.data)), self.config.data.limit or 2) < 2:
+        config, where = self.config, space(self.config)
+        if config.data.source is None and not (where.pixels or where.autoencoder):
+            raise PipelineError("Latents with no autoencoder can be fine-tuned only on real data. Set data.source.")
+        if config.data.source is not None and len(open_source(config.data)) < 2:
             raise PipelineError("The adversarial stage needs two real images or more. Or set adversarial.steps=0.")
-        settings = self.config.adversarial
-        loss_named(settings.loss).check(settings, space(self.config).pixels, len(class_names(self.config)))
+        loss_named(config.adversarial.loss).check(config.adversarial, where.pixels, len(class_names(config)))
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
         config = self.config
@@ -40,12 +42,12 @@ class AdversarialStage(Stage):
             "data.flip": config.data.flip,
             "generate.count": config.generate.count,
             "distill.held_out": held_out_count(config),
-            "prepare": content(inputs["prepare"]),
+            "prepare": content(inputs["prepare"]) if "prepare" in inputs else None,
             "distill": content(inputs["distill"]),
         }
 
     def refresh(self, artifact: Artifact) -> None:
-        config, bounded = self.config, loss_named(self.config.adversarial.loss).bounded
+        config, bounded = self.config, loss_named(self.config.adversarial.loss).bounded and space(self.config).pixels
         describe_anew(
             artifact, classes=class_names(config), more_schedules=config.student.schedules[1:], bounded=bounded
         )
@@ -62,7 +64,13 @@ class AdversarialStage(Stage):
     def objective(self, work: Work) -> FineTuning:
         config, inputs, ranks = self.config, work.inputs, work.ranks
         student, store = load_model(config, inputs["distill"]), TrajectoryStore.open(inputs["generate"].folder)
-        data = RealData(inputs["prepare"], config.data.flip, len(student.classes))
+        if student.autoencoder is not None:
+            student.autoencoder.to(ranks.device, ranks.dtype)
+        data: Examples = TeacherSamples(
+            store, range(held_out_count(config), config.generate.count), student.autoencoder
+        )
+        if "prepare" in inputs:
+            data = RealData(inputs["prepare"], config.data.flip, len(student.classes))
         teacher = cache(lambda: load_teacher(config, inputs["teacher"]).to(ranks.device, ranks.dtype))
         setup = Setup(config.adversarial, student, teacher, data, store, config.generate.count, config.seed, ranks)
         return FineTuning(setup, config)

@@ -15,7 +15,7 @@ from ....storage.trajectories import TrajectoryStore
 from ...config.section import CountOrZero, Real, Section
 from ...ranks import Ranks
 from ..optimiser import Metrics, Stateful
-from ..real import RealData
+from ..real import Examples
 from .feature_space import FeatureSpace
 
 
@@ -24,7 +24,7 @@ class Setup:
     settings: Any  # the config's `adversarial` section
     student: Model
     load_teacher: Callable[[], Teacher]  # frozen, on the device
-    data: RealData
+    data: Examples  # real images, or the teacher's samples for a loss that can do without
     store: TrajectoryStore
     trajectories: int  # how many of the store's may be read
     seed: int
@@ -53,10 +53,11 @@ class Loss(ABC):
     rates: ClassVar[dict[str, float | None]] = {"lr": 1e-4, "muon_lr": None}
     """What suits it, unless a config gives others."""
     needs_teacher_features = False
+    needs_real_data = True
     with_regression = True
     """If so, Eq. 8 stays on and the gradient reaches each step's velocity. If not, it passes through the rollout."""
     bounded = False
-    """Whether it sees only clamped pixels, so that the student's results must be clamped too."""
+    """Whether it sees only clamped pixels, so that a student in pixels must be clamped too."""
     momentum = 0.9
     unit = 1
     """Samples that must stay together when a batch is shared out."""
@@ -91,6 +92,11 @@ class Loss(ABC):
     @classmethod
     def build(cls, setup: Setup) -> "Loss":
         return cls(setup)
+
+    @classmethod
+    def setup_samples(cls, config: Any) -> int:
+        """About how many samples' forward passes the loss costs before its first step, for `xyzflow plan`."""
+        return int(config.adversarial.validation_samples)
 
     @classmethod
     def check_settings(cls, settings: Any) -> None:

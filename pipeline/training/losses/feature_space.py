@@ -10,7 +10,7 @@ from ....models.model import Model
 from ....models.noise import starting_noise
 from ....models.teachers.base import Teacher
 from ...ranks import Ranks
-from ..real import RealData
+from ..real import Examples
 
 DIMENSIONS = 96
 REGIONS = 4  # the paper's patches
@@ -21,7 +21,7 @@ CHUNK_VALUES = 2**17
 class FeatureSpace:
     """Whitened on real data. The evaluation uses other features, so choosing by these does not flatter its metrics."""
 
-    def __init__(self, teacher: Teacher, data: RealData, samples: int, seed: int, ranks: Ranks) -> None:
+    def __init__(self, teacher: Teacher, data: Examples, samples: int, seed: int, ranks: Ranks) -> None:
         self.teacher, self.samples, self.seed, self.ranks = teacher, samples, seed, ranks
         self.chunk = max(1, min(256, CHUNK_VALUES // int(np.prod(teacher.shape))))
         count = min(samples, len(data))
@@ -66,7 +66,7 @@ class FeatureSpace:
         return frechet_distance(*moments(samples), self.mean, self.covariance)
 
     @torch.no_grad()
-    def _real(self, data: RealData, count: int, whiten: bool = False) -> tuple[Tensor, Tensor]:
+    def _real(self, data: Examples, count: int, whiten: bool = False) -> tuple[Tensor, Tensor]:
         features, labels = [torch.empty(0)], [torch.empty(0, dtype=torch.long)]
         for indices in self.ranks.chunks(count, self.chunk):
             states, classes = data.read(indices, mirrored=indices % 2 == 1)

@@ -1,4 +1,4 @@
-"""Fine-tuning in pixels: the student's samples take on real images' statistics, in two convolutional networks."""
+"""The student's samples take on the statistics of real images, or of the teacher's, in two convolutional networks."""
 
 import math
 from collections.abc import Iterable
@@ -10,19 +10,20 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from ....models.critics.feature_networks import AuxiliaryClassifier, ResNetStages, resnet_fingerprint
-from ....models.critics.population import LayerPopulation, class_moments
+from ....models.critics.population import LayerPopulation, class_moments, no_moments
 from ....models.model import Model
 from ....models.noise import generator, starting_noise
 from ....storage.order import batch_indices
 from ...config.section import Section
-from ...errors import PipelineError
+from ...sources import open_source
 from ..classifier import train_classifier
 from ..optimiser import Metrics, Stateful
+from ..real import RealData
 from ..seeding import seeded
 from .base import Loss, Setup
 
-MOST_CLASSES = 100
-FITTED_ON = 8192
+FITTED_ON, FITTED_A_CLASS = 8192, 32  # images behind the target statistics: the larger of the two
+LEAST_A_CLASS = 8  # with fewer images than this, the classes are pooled
 RESNET_WEIGHT = 1.4  # the two networks' gradients are then about equal
 CHUNK_PIXELS = 2**16
 
@@ -42,33 +43,40 @@ class PerceptualSettings(Section):
 class PerceptualLoss(Loss):
     Settings = PerceptualSettings
     rates: ClassVar = {"lr": 2e-4, "muon_lr": 4e-3}
-    with_regression, bounded = False, True
+    needs_real_data, with_regression, bounded = False, False, True
     momentum = 0.75  # with more, the student overshoots the running statistics
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        grid, device = setup.student.grid, self.ranks.device
-        self.data, self.samples, self.classes = setup.data, self.settings.validation_samples, len(setup.student.classes)
-        self.chunk = max(1, CHUNK_PIXELS // max(32, grid.size) ** 2)
-        self.order = batch_indices(setup.seed, 0, max(FITTED_ON, self.samples), len(self.data))
-        with seeded(setup.seed):
-            self.classifier = AuxiliaryClassifier(grid.shape, self.classes).requires_grad_(False)
-        self.networks = [self.classifier.to(device), ResNetStages(self.settings.resnet).to(device)]
-        own, pretrained = (network(torch.zeros(1, *grid.shape, device=device)) for network in self.networks)
-        self.weights = [1.0] * len(own) + [RESNET_WEIGHT] * len(pretrained)
-        self.populations = [LayerPopulation(x.shape[1], x.shape[2], self.classes).to(device) for x in own + pretrained]
+        student, device, self.data = setup.student, self.ranks.device, setup.data
+        self.samples, classes = self.settings.validation_samples, len(student.classes)
+        self.classes = classes if len(self.data) >= LEAST_A_CLASS * classes else 1
+        self.chunk = max(1, CHUNK_PIXELS // max(32**2, math.prod(student.image_shape[1:])))
+        self.fitted_on = _fitted_on(self.data.pictured, self.classes)
+        self.order = batch_indices(setup.seed, 0, max(self.fitted_on, self.samples), self.data.pictured)
+        self.classifier = self.resnet = None
+        if isinstance(self.data, RealData):  # it has nothing to tell the teacher's own samples from
+            with seeded(setup.seed):
+                self.classifier = AuxiliaryClassifier(student.grid.shape, self.classes).requires_grad_(False).to(device)
+        if student.in_pixels or student.autoencoder:
+            self.resnet = ResNetStages(self.settings.resnet).to(device)
+        blank = (torch.zeros(1, *shape, device=device) for shape in (student.grid.shape, student.image_shape))
+        layers = self._features(*blank)
+        pretrained = len(self.resnet.stages) if self.resnet else 0
+        self.weights = [1.0] * (len(layers) - pretrained) + [RESNET_WEIGHT] * pretrained
+        self.populations = [LayerPopulation(x.shape[1], x.shape[2], self.classes).to(device) for x in layers]
 
     def __call__(self, fake: Tensor, real: Tensor, labels: Tensor, share: float) -> Tensor:
-        layers = zip(self.weights, self.populations, self._features(fake), strict=True)
-        return torch.stack([weight * p.loss(p.project(x), labels) for weight, p, x in layers]).sum()
+        layers = zip(self.weights, self.populations, self._features(fake, self._decoded(fake)), strict=True)
+        return torch.stack([weight * p.loss(p.project(x), labels % self.classes) for weight, p, x in layers]).sum()
 
     def begin(self) -> None:
-        if self.ranks.first:
-            steps = min(MOST_STEPS, math.ceil(EPOCHS * len(self.data) / REAL))
-            train_classifier("classifier", self.classifier.requires_grad_(), self._examples, steps, lr=2e-3, warmup=20)
-        self._agree(self.classifier.requires_grad_(False))
-        chunks = self.ranks.chunks(min(FITTED_ON, len(self.data)), self.chunk)
-        real = (self.data.read(self.order[rows], mirrored=rows % 2 == 1) for rows in chunks)
+        if self.classifier is not None:
+            if self.ranks.first:
+                network, steps = self.classifier.requires_grad_(), _classifier_steps(len(self.data))
+                train_classifier("classifier", network, self._examples, steps, lr=2e-3, warmup=20)
+            self._agree(self.classifier.requires_grad_(False))
+        real = map(self._real, self.ranks.chunks(self.fitted_on, self.chunk))
         for population, moments in zip(self.populations, self._moments(real, projected=False), strict=True):
             population.fit(moments)
             self._agree(population)  # an eigenvector's sign may differ between machines
@@ -81,7 +89,8 @@ class PerceptualLoss(Loss):
         return {}
 
     def state(self) -> dict[str, Stateful]:
-        return {"sorter": self.classifier, "populations": nn.ModuleList(self.populations)}  # as checkpoints name them
+        own: dict[str, Stateful] = {"sorter": self.classifier} if self.classifier else {}  # as checkpoints name it
+        return own | {"populations": nn.ModuleList(self.populations)}
 
     def distance(self, model: Model) -> float:
         samples = (self._sampled(model, rows) for rows in self.ranks.chunks(self.samples, self.chunk))
@@ -90,48 +99,72 @@ class PerceptualLoss(Loss):
 
     @classmethod
     def check(cls, settings: Any, pixels: bool, classes: int) -> None:
-        if not pixels or classes > MOST_CLASSES:
-            raise PipelineError(
-                f"The perceptual loss needs grey or RGB pixels, with no autoencoder, in up to {MOST_CLASSES} "
-                "classes. Set adversarial.loss=frechet."
-            )
         resnet_fingerprint(settings.resnet)
+
+    @classmethod
+    def setup_samples(cls, config: Any) -> int:
+        images = len(open_source(config.data)) if config.data.source else config.generate.count
+        return _fitted_on(images, 1) + _classifier_steps(images) * bool(config.data.source)
 
     @classmethod
     def key(cls, settings: Any) -> dict[str, Any]:
         return super().key(settings) | {"resnet": resnet_fingerprint(settings.resnet)}
 
     def _examples(self, step: int) -> tuple[Tensor, Tensor]:
-        """Real images, and the teacher's stored ones as classes of their own."""
+        """Real states, and the teacher's stored ones as classes of their own."""
+        assert self.classifier is not None
         seed, random = self.setup.seed, generator("sorter", self.setup.seed, step)
         real, labels = self.data.read(batch_indices(seed, step, REAL, len(self.data)), random.random(REAL) < 0.5)
         states, generated = self.setup.store.read(batch_indices(seed, step, GENERATED, self.setup.trajectories))
-        pixels = torch.cat([real, torch.from_numpy(states[:, -1]).float().clamp(-1, 1)])
-        pixels += NOISE * torch.from_numpy(random.standard_normal(pixels.shape, np.float32))
-        kinds = torch.cat([labels, torch.from_numpy(generated) + self.classes])
-        return self.classifier.logits(pixels.to(self.ranks.device)), kinds.to(self.ranks.device)
+        states = torch.cat([real, self._shown(torch.from_numpy(states[:, -1]).float())])
+        states += NOISE * torch.from_numpy(random.standard_normal(states.shape, np.float32))
+        kinds = torch.cat([labels % self.classes, torch.from_numpy(generated) % self.classes + self.classes])
+        return self.classifier.logits(states.to(self.ranks.device)), kinds.to(self.ranks.device)
 
     def _agree(self, module: nn.Module) -> None:
         module.load_state_dict(
             self.ranks.broadcast({name: tensor.cpu() for name, tensor in module.state_dict().items()})
         )
 
-    def _features(self, pixels: Tensor) -> list[Tensor]:
-        """Of the images as users will get them."""
-        return [x for network in self.networks for x in network(pixels.clamp(-1, 1))]
+    def _shown(self, states: Tensor) -> Tensor:
+        """As users will get them."""
+        return states.clamp(-1, 1) if self.setup.student.in_pixels else states
+
+    def _decoded(self, states: Tensor) -> Tensor:
+        autoencoder = self.setup.student.autoencoder
+        return states if autoencoder is None else autoencoder.decode(states)
+
+    def _features(self, states: Tensor, pixels: Tensor) -> list[Tensor]:
+        """The classifier reads the states, even if they are latents, and the ResNet their images."""
+        own = self.classifier(self._shown(states)) if self.classifier else []
+        return own + (self.resnet(pixels.clamp(-1, 1)) if self.resnet else [])
 
     @torch.no_grad()
-    def _moments(self, batches: Iterable[tuple[Tensor, Tensor]], projected: bool) -> list[Tensor]:
-        """Each layer's, over all ranks."""
-        sizes = [p.basis.shape[projected] + self.classes for p in self.populations]
-        totals = [torch.zeros(size, size, dtype=torch.float64, device=self.ranks.device) for size in sizes]
-        for pixels, labels in batches:
-            for total, p, x in zip(totals, self.populations, self._features(pixels.to(self.ranks.device)), strict=True):
-                total += class_moments(p.project(x) if projected else x, labels.to(x.device), self.classes)
+    def _moments(self, batches: Iterable[tuple[Tensor, Tensor, Tensor]], projected: bool) -> list[Tensor]:
+        """Each layer's, over all ranks, from batches of states, pixels and labels."""
+        totals = [no_moments(p.basis.shape[projected], self.classes).to(self.ranks.device) for p in self.populations]
+        for batch in batches:
+            states, pixels, labels = (part.to(self.ranks.device) for part in batch)
+            for total, p, x in zip(totals, self.populations, self._features(states, pixels), strict=True):
+                total += class_moments(p.project(x) if projected else x, labels % self.classes, self.classes)
         return [self.ranks.sum(total) for total in totals]
 
-    def _sampled(self, model: Model, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+    def _real(self, rows: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
+        indices, mirrored = self.order[rows], rows % 2 == 1
+        states, labels = self.data.read(indices, mirrored)
+        return states, self.data.pixels(indices, mirrored) if self.setup.student.autoencoder else states, labels
+
+    def _sampled(self, model: Model, rows: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
         _, labels = self.data.read(self.order[rows])
         noise = starting_noise("validate", self.setup.seed, rows.tolist(), model.grid.shape)
         with self.ranks.autocast():
-            return model.sample_latents(labels, noise), labels
+            states = model.sample_latents(labels, noise)
+        return states, self._decoded(states), labels
+
+
+def _fitted_on(images: int, classes: int) -> int:
+    return min(images, max(FITTED_ON, FITTED_A_CLASS * classes))
+
+
+def _classifier_steps(images: int) -> int:
+    return min(MOST_STEPS, math.ceil(EPOCHS * images / REAL))

@@ -28,7 +28,7 @@ class FineTuning(Regression):
         with seeded(config.seed):
             self.critic = critic = loss_named(config.adversarial.loss).build(setup)
         self.unit, self.momentum = critic.unit, critic.momentum
-        student = replace(setup.student, bounded=critic.bounded)
+        student = replace(setup.student, bounded=critic.bounded and setup.student.in_pixels)
         super().__init__(student, setup.store, config.adversarial, config, setup.ranks)
 
     def state(self) -> dict[str, Stateful]:
