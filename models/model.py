@@ -1,20 +1,22 @@
 """A network with all that it needs to generate images."""
 
+import inspect
 import os
+import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from .arguments import numbers, whole_number
-from .autoencoder import Autoencoder, to_uint8
+from .autoencoder import Autoencoder, decoded_shape, to_uint8
 from .context import Context
 from .errors import ModelError
-from .files.model_folder import Description, StoredModel, write_model
+from .files.model_folder import Description, StoredModel, to_record, write_model
 from .grid import Grid
 from .labels import Labels, label_indices
 from .networks.base import Network
@@ -54,9 +56,19 @@ class Model:
         return self.teacher_times is not None
 
     @property
+    def in_pixels(self) -> bool:
+        """Whether its states are grey or RGB images, and not latents."""
+        return self.autoencoder is None and self.grid.channels in (1, 3)
+
+    @property
     def image_size(self) -> int:
         """An image's height, in pixels."""
         return self.grid.size * (1 if self.autoencoder is None else self.autoencoder.downscale)
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        """(C, H, W) of an image."""
+        return decoded_shape(self.grid.shape, self.autoencoder.downscale if self.autoencoder else None)
 
     @property
     def description(self) -> Description:
@@ -69,6 +81,10 @@ class Model:
         network, autoencoder = stored.network(plugin), stored.autoencoder()
         decoder = Autoencoder.of(autoencoder) if autoencoder else None
         return cls(network, autoencoder=decoder, **stored.description._asdict())
+
+    def record(self) -> dict[str, Any]:
+        """The content of `model.json`."""
+        return to_record(self.network, self.description, latent=self.autoencoder is not None)
 
     def save(self, folder: Path) -> None:
         write_model(folder, self.network, self.description, self.autoencoder)
@@ -89,14 +105,28 @@ class Model:
         batch_size: int | None = None,
     ) -> Tensor:
         """One image a label, uint8, (N, C, H, W), on the CPU. Image i depends on its label, the seed and i alone."""
+        return torch.cat(list(self.batches(labels, seed, schedule=schedule, guidance=guidance, batch_size=batch_size)))
+
+    def batches(
+        self,
+        labels: Labels,
+        seed: int = 0,
+        *,
+        count: int | None = None,
+        schedule: Steps | None = None,
+        guidance: Guidance | str | None = None,
+        batch_size: int | None = None,
+    ) -> Iterator[Tensor]:
+        """The images of `sample`, a batch at a time. With `count`, the labels repeat in turn for that many images."""
         indices, seed = self._labels(labels), whole_number(seed, "seed")
         size, steps = self._batch_size(batch_size), self._schedule(schedule)
-        images = []
-        for start in range(0, len(indices), size):
-            batch = indices[start : start + size]
-            noise = starting_noise("sample", seed, range(start, start + len(batch)), self.grid.shape)
-            images.append(self.decode(self._latents(batch, noise, steps, guidance)))
-        return torch.cat(images)
+        images = range(len(indices) if count is None else whole_number(count, "count"))
+
+        def sampled(rows: range) -> Tensor:
+            noise = starting_noise("sample", seed, rows, self.grid.shape)
+            return self.decode(self._latents(indices[torch.tensor(rows) % len(indices)], noise, steps, guidance))
+
+        return (sampled(images[start : start + size]) for start in images[::size])
 
     def sample_latents(
         self,
@@ -169,7 +199,7 @@ class Model:
             warnings.warn(
                 f"Sampling at {schedule}, {sum(schedule.steps)} steps in all, but this student was trained for "
                 f"{known}. Another schedule may give worse images. To train for one, set student.more_schedules.",
-                stacklevel=3,
+                stacklevel=_callers_level(),
             )
         return schedule
 
@@ -212,3 +242,9 @@ def per_patch(guidance: Guidance | str, patches: int) -> tuple[float, ...]:
     if len(weights) not in (1, patches):
         raise ModelError(f"Guidance is one number, or one for each of the {patches} patches, not {guidance}.")
     return weights * (patches // len(weights))
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the first frame outside this file, for a warning."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next(level for level, file in enumerate(files) if file != __file__)

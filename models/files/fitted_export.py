@@ -12,7 +12,7 @@ from ..model import Model
 from ..networks.denoiser import DIT
 from ..networks.fitted import FittedNetwork
 from .component import CONFIG, WEIGHTS
-from .model_folder import EXPORTED_FITTED, to_record
+from .model_folder import EXPORTED_FITTED
 
 LORA = "lora"
 
@@ -44,8 +44,7 @@ def write_pipeline(model: Model, folder: Path) -> None:
     index["scheduler"] = [scheduler.__module__, type(scheduler).__name__]
     _write(folder / "model_index.json", index | {part: ["diffusers", denoiser.kind]})
     files = {"weights": f"{part}/{WEIGHTS}", "autoencoder": f"{latent}/"}
-    record = to_record(network, model.description, autoencoder is not None)
-    _write(folder / EXPORTED_FITTED.description, record | {"files": files})
+    _write(folder / EXPORTED_FITTED.description, model.record() | {"files": files})
 
 
 def _index(model: Model, network: FittedNetwork, folder: Path) -> dict[str, Any]:

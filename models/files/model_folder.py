@@ -151,7 +151,10 @@ class StoredModel:
         if repository.has("model_index.json"):
             raise ModelError(f"{repository} is a diffusers pipeline, not a MODEL. To distil it, set teacher.source.")
         if repository.has("manifest.json"):
-            raise ModelError(f"{repository} is not a model yet, or is another stage's. `xyzflow status WORKDIR` tells.")
+            raise ModelError(
+                f"{repository} is not a model yet, or is another stage's. `xyzflow status WORKDIR` tells. While a "
+                "stage trains, you can name one of the folders in its checkpoints/."
+            )
         raise ModelError(
             f"{repository} is not a model: it has no {DESCRIPTION}. "
             "`xyzflow status WORKDIR` lists the path of every finished teacher and student."

@@ -86,6 +86,9 @@ class Network(nn.Module, ABC):
         """The names of the weights that training leaves as they are, and that checkpoints therefore leave out."""
         return set()
 
+    def merge_lora(self) -> None:
+        """Fold any low-rank adapters into the weights."""
+
     def trained(self) -> list[nn.Parameter]:
         frozen = self.frozen()
         return [weight for name, weight in self.named_parameters() if name not in frozen]

@@ -47,7 +47,7 @@ class Denoiser(nn.Module):
         if guidance == 1 or self.null_class is None:
             return self._pass(x, timestep, rows)
         both = torch.cat([rows, torch.full_like(rows, self.null_class)])
-        conditional, unconditional = self._pass(torch.cat([x, x]), timestep, both).chunk(2)
+        conditional, unconditional = self._pass(torch.cat([x, x]), timestep, both).unflatten(0, (2, -1))
         guided, count = unconditional + guidance * (conditional - unconditional), self.guided_channels or x.shape[1]
         return torch.cat([guided[:, :count], conditional[:, count:]], dim=1)
 
@@ -57,7 +57,7 @@ class Denoiser(nn.Module):
     def _pass(self, x: Tensor, timestep: float, rows: Tensor) -> Tensor:
         conditional = self.kind == DIT or self.module.class_embedding is not None
         inputs = x.to(self.module.dtype, memory_format=torch.channels_last)
-        output = self.module(inputs, torch.full((len(x),), timestep, device=x.device), rows if conditional else None)
+        output = self.module(inputs, torch.full(x.shape[:1], timestep, device=x.device), rows if conditional else None)
         return output.sample[:, : x.shape[1]].float().contiguous()
 
 

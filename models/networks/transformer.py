@@ -161,7 +161,7 @@ class Transformer(Network):
 
     def stepper(self, plan: Plan, labels: Tensor) -> Stepper:
         training, dtype = torch.is_grad_enabled(), compute_dtype(self.output.weight)
-        cache = Tape(self) if training else KVCache(self, plan, len(labels))
+        cache = Tape(self) if training or torch.compiler.is_exporting() else KVCache(self, plan, len(labels))
         forward: Callable[..., Tensor] = self
         if not training and dtype.itemsize == 2 and self.history_bias is None and can_fuse(self.device):
             from ..fast.cuda.network import FusedNetwork
@@ -182,7 +182,8 @@ class Transformer(Network):
 
     def _modulations_ahead(self, plan: Plan, labels: Tensor) -> Iterator[tuple[Tensor, ...]]:
         """Each call's. adaLN is a third of the weights and does not depend on the state, so many run at once."""
-        ahead, schedule = max(1, (CUDA_CONDITIONS if labels.is_cuda else CONDITIONS) // len(labels)), plan.schedule
+        rows = 1 if torch.compiler.is_exporting() else len(labels)  # a graph serves every batch size
+        ahead, schedule = max(1, (CUDA_CONDITIONS if labels.is_cuda else CONDITIONS) // rows), plan.schedule
         for start in range(0, len(plan.calls), ahead):
             calls = plan.calls[start : start + ahead]
             blocks = [block for call in calls for block in call.blocks]
@@ -238,8 +239,8 @@ class Transformer(Network):
 
     def compiles(self, blocks: Tensor) -> bool:
         """Whether a pass over `blocks` goes through compiled layers."""
-        large = blocks.shape[:-1].numel() * self.size.width >= LEAST_VALUES
-        return large and torch.is_grad_enabled() and can_fuse(blocks.device)
+        training = torch.is_grad_enabled() and can_fuse(blocks.device)
+        return training and blocks.shape[:-1].numel() * self.size.width >= LEAST_VALUES
 
     def _layer(self, index: int, x: Tensor, modulation: Tensor, rotary: Tensor, attend: Attend) -> Tensor:
         layer = self.layers[index]

@@ -91,11 +91,6 @@ class TeacherFacts:
         return self.solver is not None and self.solver.uneven(steps)
 
 
-def decoded_shape(shape: tuple[int, int, int], downscale: int | None) -> tuple[int, int, int]:
-    """The images' shape. `downscale` is the autoencoder's, if there is one."""
-    return shape if downscale is None else (3, shape[1] * downscale, shape[2] * downscale)
-
-
 def _tensors(name: str, value: Any, depth: int) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
         yield name, value if isinstance(value, Tensor) else torch.from_numpy(value.copy())

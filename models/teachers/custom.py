@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..autoencoder import describe_autoencoder
+from ..autoencoder import decoded_shape, describe_autoencoder
 from ..errors import ModelError
 from ..files.plugin_options import content, named_file, named_files
 from ..files.user_code import own_modules, plugin_folder, plugin_function
 from ..files.weights import fingerprint, stamp
-from .base import Teacher, TeacherFacts, decoded_shape
+from .base import Teacher, TeacherFacts
 
 SETTING = "teacher.source"
 

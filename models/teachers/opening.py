@@ -5,13 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..autoencoder import facts_of
+from ..autoencoder import decoded_shape, facts_of
 from ..errors import ModelError
 from ..files.model_folder import DESCRIPTION, StoredModel
 from ..files.repository import LocalRepository, Repository, Source, open_repository
 from ..files.user_code import names_plugin
 from ..model import Model
-from .base import Teacher, TeacherFacts, decoded_shape
+from .base import Teacher, TeacherFacts
 from .custom import describe_plugin, open_plugin
 from .patchwise import PatchwiseTeacher
 from .pipelines import INDEX, StoredPipeline, find_network

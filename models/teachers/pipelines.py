@@ -8,13 +8,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..autoencoder import Autoencoder, facts_of, find_autoencoder, latent_geometry
+from ..autoencoder import Autoencoder, decoded_shape, facts_of, find_autoencoder, latent_geometry
 from ..errors import ModelError
 from ..files.component import CONFIG, WEIGHTS, Component
 from ..files.repository import LocalRepository, Repository
 from ..files.weights import fingerprint
 from ..networks.denoiser import DIT, UNET, Denoiser
-from .base import TeacherFacts, decoded_shape
+from .base import TeacherFacts
 from .schedulers import choose_solver
 from .whole_image import WholeImageTeacher
 

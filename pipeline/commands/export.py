@@ -1,8 +1,11 @@
-"""`xyzflow export`: a MODEL as a folder that diffusers loads, with a model card."""
+"""`xyzflow export`: a MODEL as a diffusers pipeline, an MLflow model or one graph, with a model card."""
 
+import logging
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ...models.errors import ModelError
 from ...models.files.model_folder import StoredModel, new_folder
@@ -14,29 +17,57 @@ from ..model_source import finished_stage, reachable, require_images, workdir_of
 from ..reporting.model_card import Measurement, model_card
 from ..reporting.results import RESULTS, Results
 
+log = logging.getLogger(__name__)
 
-def export(model: str | os.PathLike[str], out: str | os.PathLike[str]) -> None:
+GRAPHS = ("onnx", "pt2")
+
+
+def export(
+    model: str | os.PathLike[str], out: str | os.PathLike[str], form: str = "diffusers", trusted: bool = False
+) -> None:
+    """`form` is `diffusers`, `mlflow`, `onnx` or `pt2`."""
     if re.match(r"\w{2,}:/", os.fspath(out)):  # a Path has lost the second slash
         raise ModelError("OUT must be a local folder. Export there, and upload it afterwards.")
     with new_folder(Path(out).expanduser()) as folder, reachable(model) as source:
         if names_pipeline(source):
             raise ModelError(f"{model} is a diffusers pipeline already, or names one. Export a student instead.")
-        if "network" in (record := StoredModel.open(source).record):
+        record = StoredModel.open(source).record
+        if form == "diffusers" and "network" in record:
             raise ModelError(
-                f"{model} has a network of its own, which diffusers cannot build. Copy its folder instead."
+                f"{model} has a network of its own, which diffusers cannot build. Copy its folder instead, or use "
+                "--format onnx or pt2."
             )
-        loaded = Model.load(source)
+        if form in GRAPHS and record["teacher_times"] is None:
+            raise ModelError(f"{model} is a teacher, whose hundreds of steps make too large a graph. Export a student.")
+        loaded = Model.load(source, trusted)
         require_images(loaded, model)
         measurements = _measurements(os.fspath(model))
-        # Both import diffusers, which takes seconds, so they come after the checks.
-        if "teacher_network" in record:
-            from ...models.files.fitted_export import write_pipeline
-        else:
-            from ...models.diffusers_pipeline import write_pipeline
-
-        write_pipeline(loaded, folder)
-        card = model_card(loaded, measurements, Path(out).resolve().name, record.get("teacher_network"))
+        _writer(form, record)(loaded, folder)
+        card = model_card(loaded, measurements, Path(out).resolve().name, record.get("teacher_network"), form)
         (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def _writer(form: str, record: dict[str, Any]) -> Callable[[Model, Path], None]:
+    """Each takes seconds to import, so that waits until the checks are done."""
+    if form == "mlflow":
+        return _write_mlflow
+    if form in GRAPHS:
+        from ...models.files.graph_export import write_onnx, write_pt2
+
+        log.info("Tracing the sampler. For a large model this takes minutes.")
+        return write_onnx if form == "onnx" else write_pt2
+    if "teacher_network" in record:
+        from ...models.files.fitted_export import write_pipeline
+    else:
+        from ...models.diffusers_pipeline import write_pipeline
+    return write_pipeline
+
+
+def _write_mlflow(model: Model, folder: Path) -> None:
+    from ..tracking.logged_model import write_mlflow_files
+
+    write_mlflow_files(folder)
+    model.save(folder)
 
 
 def _measurements(model: str) -> list[Measurement]:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from ...models.labels import numbered
 from ...models.model import Model
-from ...models.teachers.base import decoded_shape
 from .results import Results, Row
 
 
@@ -20,32 +21,34 @@ class Measurement:
 
 
 def model_card(
-    model: Model, measurements: Sequence[Measurement], name: str, fitted: dict[str, Any] | None = None
+    model: Model,
+    measurements: Sequence[Measurement],
+    name: str,
+    fitted: dict[str, Any] | None = None,
+    form: str = "diffusers",
 ) -> str:
-    """`fitted` is the record of a student that is the teacher's own network."""
+    """`fitted` is the record of a student that is the teacher's own network, and `form` the export's format."""
     role = "student" if model.is_student else "teacher"
-    downscale = model.autoencoder.downscale if model.autoencoder else None
-    channels, height, width = decoded_shape(model.grid.shape, downscale)
+    channels, height, width = model.image_shape
     parameters = sum(parameter.numel() for parameter in model.network.parameters())
     conditional = len(model.classes) > 1
     labels = [0, len(model.classes) - 1 if conditional else 0]
     guidance = "its teacher's, built in" if model.is_student else model.guidance
     autoencoder = type(model.autoencoder.module).__name__ if model.autoencoder else "none: it generates pixels"
-    path = ascii(name).replace("`", r"\x60")
     how, steps = f"patch by patch, in {sum(model.schedule.steps)} steps", "Steps for each patch"
-    needs = "Install XYZFlow first. The folder's only code is one line that imports the pipeline from it."
     tag = "distilled" if fitted else "flow-matching"
-    ours = "With XYZFlow, this gives images from other noise," if fitted else "This gives the same images"
     if fitted:
         how, steps = f"in {model.schedule} calls of its teacher's network", "Calls"
-        needs = "It needs only diffusers. The scheduler's steps are fixed, so `num_inference_steps` has no effect."
         if fitted["guidance"] != 1:
             guidance = f"{fitted['guidance']}, at two passes a call"
-        if fitted["lora_rank"]:
-            needs += " The tuning is merged into the weights, and `lora/` has it as a PEFT adapter of the teacher."
+    uses = {"diffusers": _pipeline_use(labels, name, fitted), "mlflow": _served_use(labels)}
+    use, named = (
+        uses.get(form) or _graph_use(labels, name, model, form),
+        form == "mlflow" or (form in uses and not fitted),
+    )
     return f"""\
 ---
-library_name: diffusers
+library_name: {"pytorch" if form == "pt2" else form}
 {"" if conditional else "pipeline_tag: unconditional-image-generation"}
 tags: [xyzflow, {tag}, image-generation{", class-conditional" if conditional else ""}]
 ---
@@ -64,14 +67,30 @@ An XYZFlow {role}. It generates {width}×{height} {"grey" if channels == 1 else 
 
 ## Use
 
+{use}
+
+## Measured metrics
+
+{_metrics(measurements)}
+{_classes(model.classes, "class_labels" if form == "diffusers" else "labels", named)}"""
+
+
+def _pipeline_use(labels: list[int], name: str, fitted: dict[str, Any] | None) -> str:
+    needs = "Install XYZFlow first. The folder's only code is one line that imports the pipeline from it."
+    ours = "With XYZFlow, this gives images from other noise," if fitted else "This gives the same images"
+    if fitted:
+        needs = "It needs only diffusers. The scheduler's steps are fixed, so `num_inference_steps` has no effect."
+        if fitted["lora_rank"]:
+            needs += " The tuning is merged into the weights, and `lora/` has it as a PEFT adapter of the teacher."
+    return f"""\
 {needs}
 
 ```python
 import torch
 from diffusers import DiffusionPipeline
 
-pipe = DiffusionPipeline.from_pretrained({path}, trust_remote_code=True)
-images = pipe({f"class_labels={labels}" if conditional else "batch_size=2"}, generator=torch.manual_seed(0)).images
+pipe = DiffusionPipeline.from_pretrained({_literal(name)}, trust_remote_code=True)
+images = pipe({f"class_labels={labels}" if any(labels) else "batch_size=2"}, generator=torch.manual_seed(0)).images
 ```
 
 {ours} as a uint8 tensor, and runs no code from the folder:
@@ -79,13 +98,47 @@ images = pipe({f"class_labels={labels}" if conditional else "batch_size=2"}, gen
 ```python
 import xyzflow
 
-images = xyzflow.load({path}).sample({labels}, seed=0)
-```
+images = xyzflow.load({_literal(name)}).sample({labels}, seed=0)
+```"""
 
-## Measured metrics
 
-{_metrics(measurements)}
-{_classes(model.classes, named=not fitted)}"""
+def _served_use(labels: list[int]) -> str:
+    return f"""\
+In this folder, run the commands below. The answer's `predictions` are PNG files in base64, one for each of the labels.
+
+```sh
+pip install -r requirements.txt
+mlflow models serve -m . --env-manager local --port 5001
+curl 127.0.0.1:5001/invocations --json '{{"inputs": {labels}, "params": {{"format": "png"}}}}'
+```"""
+
+
+def _graph_use(labels: list[int], name: str, model: Model, form: str) -> str:
+    path, shape = _literal(f"{name}/model.{form}"), (len(labels), *model.grid.shape)
+    onnx = f"""\
+import numpy as np
+import onnxruntime
+
+session = onnxruntime.InferenceSession({path})
+noise = np.random.default_rng(0).standard_normal({shape}, np.float32)
+(images,) = session.run(None, {{"labels": np.array({labels}, np.int64), "noise": noise}})"""
+    pt2 = f"""\
+import torch
+
+sampler = torch.export.load({path}).module()
+images = sampler(torch.tensor({labels}), torch.randn{shape})"""
+    return f"""\
+It needs only {"ONNX Runtime" if form == "onnx" else f"torch {torch.__version__.partition('+')[0]} or later"}. \
+It takes any number of labels, each with its own noise, and gives uint8 images, (N, C, H, W).
+
+```python
+{onnx if form == "onnx" else pt2}
+```"""
+
+
+def _literal(text: str) -> str:
+    """As Python, and unable to end a code block."""
+    return ascii(text).replace("`", r"\x60")
 
 
 def _metrics(measurements: Sequence[Measurement]) -> str:
@@ -103,12 +156,12 @@ def _measured(measurement: Measurement) -> str:
     return f"{lead}.{caveat}\n\n{textwrap.indent(results.table(), '    ')}"  # in a code block, names stay text
 
 
-def _classes(classes: Sequence[str], named: bool) -> str:
+def _classes(classes: Sequence[str], argument: str, named: bool) -> str:
     if tuple(classes) == numbered(len(classes)):
         return ""
     rows = "".join(f"| {index} | {_text(name)} |\n" for index, name in enumerate(classes))
     takes = "numbers or names" if named else "these numbers"
-    return f"\n## Classes\n\n`class_labels` takes {takes}.\n\n| Label | Name |\n|---|---|\n{rows}"
+    return f"\n## Classes\n\n`{argument}` takes {takes}.\n\n| Label | Name |\n|---|---|\n{rows}"
 
 
 def _text(text: str) -> str:
