@@ -44,3 +44,14 @@ def _smoke_original(tmp_path_factory):
 def trained(_smoke_original, tmp_path):
     """A moved copy of a work directory in which `smoke` has run up to the evaluation."""
     return Path(shutil.copytree(_smoke_original, tmp_path / "trained"))
+
+
+@pytest.fixture
+def untracked(monkeypatch):
+    """MLflow takes most of a tiny stage's time."""
+    from contextlib import nullcontext
+
+    from xyzflow.pipeline import runner
+    from xyzflow.pipeline.tracking import Tracker
+
+    monkeypatch.setattr(runner, "track", lambda *_: nullcontext(Tracker()))

@@ -1,10 +1,8 @@
 """A finished MODEL as an MLflow model, for the registry and `mlflow.pyfunc.load_model`."""
 
-import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +10,7 @@ from mlflow import MlflowClient, pyfunc
 from mlflow.entities import LoggedModelOutput
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
+from mlflow.types.schema import AnyType
 from rich.filesize import decimal
 
 from ...models.files.model_folder import DESCRIPTION
@@ -20,13 +19,29 @@ from ...storage.disk import explained
 from ...storage.errors import StorageError
 from ...storage.folder import Folder
 from ...storage.scratch import scratch
+from .loader import NO_SEED
 from .moved import files_on_disk
+from .wheel import wheel_name, write_wheel
+
+WHEELS = "wheels"
 
 SIGNATURE = ModelSignature(
-    inputs=Schema([ColSpec("long")]),
+    inputs=Schema([ColSpec(AnyType())]),
     outputs=Schema([TensorSpec(np.dtype("uint8"), (-1, -1, -1, -1))]),
-    params=ParamSchema([ParamSpec("seed", "long", 0)]),
+    params=ParamSchema([ParamSpec("seed", "long", NO_SEED), ParamSpec("format", "string", "array")]),
 )
+
+
+def write_mlflow_files(folder: Path, run_id: str | None = None, model_id: str | None = None) -> None:
+    """Fills an empty folder with what makes a MODEL's files, once they are added, an MLflow model."""
+    pyfunc.save_model(
+        str(folder),
+        loader_module=f"{__package__}.loader",
+        mlflow_model=Model(run_id=run_id, model_id=model_id, signature=SIGNATURE),
+        pip_requirements=[f"{WHEELS}/{wheel_name()}"],  # a package of our name on an index may be anyone's
+        model_config={"trust_remote_code": False},  # MLflow lets a caller set only the keys named here
+    )
+    write_wheel(folder / WHEELS)
 
 
 def log_model(client: MlflowClient, run_id: str, experiment: str, artifact: Artifact) -> None:
@@ -43,13 +58,7 @@ def log_model(client: MlflowClient, run_id: str, experiment: str, artifact: Arti
         return
     copy = files_on_disk(client.tracking_uri, logged.artifact_location)
     with _whole_or_absent(copy, manifest), artifact.folder.local() as source, scratch() as directory:
-        pyfunc.save_model(
-            str(directory),
-            loader_module=f"{__package__}.loader",
-            mlflow_model=Model(run_id=run_id, model_id=logged.model_id, signature=SIGNATURE),
-            pip_requirements=[_requirement()],
-            model_config={"trust_remote_code": False},  # MLflow lets a caller set only the keys named here
-        )
+        write_mlflow_files(directory, run_id, logged.model_id)
         for name in manifest.files:  # links, as the weights may be gigabytes
             (directory / name).parent.mkdir(parents=True, exist_ok=True)
             (directory / name).symlink_to(source / name)
@@ -79,12 +88,3 @@ def _whole_or_absent(copy: Path | None, manifest: Manifest) -> Iterator[None]:
     except BaseException:
         shutil.rmtree(copy, ignore_errors=True)
         raise
-
-
-def _requirement() -> str:
-    """XYZFlow from where it was installed: a package of that name on an index may be anyone's."""
-    package = metadata.distribution("xyzflow")
-    origin = json.loads(package.read_text("direct_url.json") or "{}")
-    if commit := origin.get("vcs_info"):
-        return f"xyzflow @ {commit['vcs']}+{origin['url']}@{commit['commit_id']}"
-    return f"xyzflow @ {origin['url']}" if origin else f"xyzflow=={package.version}"
