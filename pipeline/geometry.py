@@ -1,6 +1,7 @@
 """The shapes that a config implies, worked out before anything is trained."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..models.autoencoder import describe_autoencoder
@@ -12,6 +13,7 @@ from ..models.networks.transformer import Size
 from ..models.schedule import progressive
 from ..models.teachers.base import TeacherFacts
 from ..models.teachers.opening import describe_teacher
+from .checkpoint_model import kept_model
 from .config.schema import Config
 from .errors import PipelineError
 from .training.losses.table import loss_named
@@ -56,10 +58,11 @@ def outside_teacher(config: Config) -> TeacherFacts | None:
 def why_not_fine_tuned(config: Config) -> str | None:
     if config.adversarial.steps == 0:
         return "adversarial.steps is 0"
-    if config.data.source is None:
+    loss = loss_named(config.adversarial.loss)
+    if config.data.source is None and loss.needs_real_data:
         return "there is no real data to train against (data.source is not set)"
     teacher = outside_teacher(config)
-    if teacher is None or teacher.has_features or not loss_named(config.adversarial.loss).needs_teacher_features:
+    if teacher is None or teacher.has_features or not loss.needs_teacher_features:
         return None
     return "the teacher computes no features for the discriminator (add `features`, or set adversarial.loss=perceptual)"
 
@@ -91,6 +94,12 @@ def space(config: Config) -> Space:
         )
     side = data.size // facts.downscale
     return Space(image_shape, (facts.channels, side, side), data.autoencoder)
+
+
+def describe_images(shape: Sequence[int]) -> str:
+    channels, height, width = shape
+    kind = {1: "grey (1 channel)", 3: "colour (3 channels)"}.get(channels, f"{channels} channels")
+    return f"{width}×{height} {kind}"
 
 
 def teacher_network(config: Config) -> tuple[Size, Grid] | None:
@@ -151,7 +160,7 @@ def student_design(config: Config) -> StudentDesign:
     start, own = student.init_from, student.network != "transformer"
     origin: tuple[Size | None, Grid] | None = teacher
     if start not in (None, "teacher", "scratch"):
-        stored = StoredModel.open(str(start))
+        stored = StoredModel.open(kept_model(str(start)))
         if "teacher_network" in stored.record:
             raise PipelineError("student.init_from is a teacher's own network. Set student.network=teacher.")
         origin = stored.size, stored.grid
@@ -207,7 +216,7 @@ def _fitted_design(config: Config) -> StudentDesign:
         raise PipelineError("Steps are fitted for one number of calls. Set student.schedule, not evaluate.schedule.")
     if (start := student.init_from or "teacher") == "scratch":
         raise PipelineError(f"The teacher's own network cannot start from scratch. Remove student.init_from. {way_out}")
-    return StudentDesign(None, WholeImage.of(teacher.shape), Context(student.own_history), start, None)
+    return StudentDesign(None, WholeImage.of(teacher.shape), Context(student.own_history), kept_model(start), None)
 
 
 def stored_schedules(config: Config) -> list[tuple[int, ...]]:

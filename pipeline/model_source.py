@@ -1,19 +1,25 @@
-"""A MODEL as users name it: a folder, a hub name, or a URL into a work directory."""
+"""A MODEL as users name it: a folder, a checkpoint, a hub name, or a URL into a work directory."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from ..models.errors import ModelError
+from ..models.fast.hardware import best_device, best_dtype
 from ..models.files.model_folder import DESCRIPTION, LAYOUTS
 from ..models.files.repository import Source
 from ..models.model import Model
-from ..models.teachers.opening import PIPELINE
+from ..models.teachers.opening import PIPELINE, open_model
+from ..models.teachers.pipelines import INDEX
 from ..storage.artifacts import Workdir
 from ..storage.folder import Folder
-from ..storage.manifest import Manifest
+from ..storage.manifest import MANIFEST, Manifest
+from ..storage.ownership import is_artifact
 from ..storage.remote import is_url
+from ..storage.scratch import scratch
+from .checkpoint_model import CheckpointPath
 
 
 def _in_a_store(source: str) -> bool:
@@ -23,22 +29,49 @@ def _in_a_store(source: str) -> bool:
 
 @contextmanager
 def reachable(source: Source) -> Iterator[Source]:
-    """Something that `Model.load` takes. Behind a URL, that is a temporary copy."""
+    """Something that `Model.load` takes. For a checkpoint or a URL, that is a temporary copy."""
+    if (checkpoint := CheckpointPath.parse(source)) and not checkpoint.folder.exists(DESCRIPTION):
+        with scratch() as path:
+            checkpoint.write_model(path)
+            yield path
+        return
     if not _in_a_store(os.fspath(source)):
         yield source
         return
     folder = Folder(source)
     described = any(folder.exists(layout.description) for layout in LAYOUTS)
-    if not (
-        described or ((manifest := Manifest.read(folder)) and PIPELINE in manifest.info)
-    ):  # it may be a whole store
+    # It may be a whole store, which must not be downloaded.
+    if not (described or ((manifest := Manifest.read(folder)) and PIPELINE in manifest.info)):
         raise ModelError(f"{folder} is not a model: it has no {DESCRIPTION}. `xyzflow status WORKDIR` lists models.")
     with folder.local() as path:
         yield path
 
 
+def names_model(source: str) -> bool:
+    """Whether it is a MODEL, and not a set of images. Only with `hf://` is a name looked for on the hub."""
+    if source.startswith("hf://") or CheckpointPath.parse(source):
+        return not source.startswith("hf://datasets/")
+    if (
+        not source.strip()
+        or re.match("https?://", source)
+        or not (is_url(source) or Path(source).expanduser().is_dir())
+    ):
+        return False
+    folder = Folder(source)
+    described = any(folder.exists(name) for name in (INDEX, *(layout.description for layout in LAYOUTS)))
+    return described or (folder.exists(MANIFEST) and is_artifact(folder, "teacher"))  # even an unfinished stage
+
+
+def load_for_sampling(source: str, trusted: bool) -> Model:
+    """On the best device. It refuses a model that gives no images."""
+    with reachable(source) as local:
+        model = open_model(local, trusted)
+    require_images(model, source)
+    return model.to(device := best_device(), best_dtype(device))
+
+
 def require_images(model: Model, source: Source) -> None:
-    if model.autoencoder is None and model.grid.channels not in (1, 3):
+    if model.autoencoder is None and not model.in_pixels:
         raise ModelError(
             f"{source} makes latents of {model.grid.channels} channels and has no autoencoder to turn them into "
             "images. Give its teacher one (for xAR, `xyzflow import-xar --vae`), or call `sample_latents` in Python."

@@ -165,6 +165,16 @@ class Artifact:
             manifest.done = manifest.done if done is None else done
             manifest.info |= info
 
+    def add(self, files: Path) -> None:
+        """Take in and record those of a local directory's files that the unfinished artifact does not have yet."""
+        source, manifest = Folder(files), self.manifest()
+        new = {name: source.fingerprint(name) for name in source.files() if not (manifest and name in manifest.files)}
+        for name in new:
+            self.folder.put(files / name, name)
+        if new:
+            with self._editing() as manifest:
+                manifest.files |= new
+
     def finish(self, files: Path | None = None, digest: str | None = None, **info: Any) -> None:
         """Take in a local directory's files, record their checksums, and mark the artifact complete."""
         recorded = {}

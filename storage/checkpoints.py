@@ -85,7 +85,7 @@ class Checkpoints:
         while steps:
             step = steps.pop()
             try:
-                return self._load(step)
+                return self.load(step)
             except DamageError as error:
                 self._damaged.add(step)
                 instead = f"Falling back to step {steps[-1]}" if steps else "There is none before it"
@@ -124,7 +124,7 @@ class Checkpoints:
         if problem := self.at(step).problem(name, expected):
             raise DamageError(f"{name} {problem}")
 
-    def _load(self, step: int) -> Checkpoint:
+    def load(self, step: int) -> Checkpoint:
         from safetensors.torch import load, load_file
 
         source, metadata = self.at(step), self._metadata(step)

@@ -195,7 +195,11 @@ class Folder:
             raise StorageError(f"Cannot copy {source}: it is not a folder.")
         if source != self:
             for name in source.files(exclude):
-                self._system.put(source.path / name, self._at(name))
+                self.put(source.path / name, name)
+
+    def put(self, file: Path, name: str) -> None:
+        """Copy a local file into this folder, atomically."""
+        self._system.put(file, self._at(name))
 
     @contextmanager
     def local(self) -> Iterator[Path]:

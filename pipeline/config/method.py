@@ -1,9 +1,10 @@
 """The sections that describe the method. Defaults are the paper's recipe, where it gives one."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from ..checkpoint_model import CheckpointPath
 from .section import (
     BatchSize,
     Count,
@@ -23,6 +24,12 @@ from .section import (
 )
 
 
+def _checkpoint(path: str) -> str:
+    if CheckpointPath.parse(path) is None:
+        raise ValueError("must be a checkpoint's folder, such as runs/mine/distill/KEY/checkpoints/step-000001000")
+    return path
+
+
 class Training(Section):
     steps: Count = Field(300_000, description="Training steps. Raising it continues a finished run")
     batch_size: BatchSize = Field(128, description="Samples a step, over all processes")
@@ -33,6 +40,9 @@ class Training(Section):
     weight_decay: Fraction = Field(0.0, description="Decoupled weight decay")
     clip: Real = Field(1.0, gt=0, description="Largest gradient norm")
     ema: Fraction = Field(0.9999, description="Decay of the averaged weights, after its warm-up")
+    resume_from: Annotated[str, AfterValidator(_checkpoint)] | None = Field(
+        None, description="A checkpoint of this stage to go on from, at this config's rates"
+    )
     checkpoint_every: Count = Field(1000, description="Steps between checkpoints")
     validate_every: Count = Field(5000, description="Steps between validations and sample grids")
     log_every: Count = Field(50, description="Steps between points of the curves")
@@ -41,7 +51,18 @@ class Training(Section):
 
     def recipe(self) -> dict[str, Any]:
         """The settings that determine the weights."""
-        return self.model_dump(mode="json", exclude=self.CADENCE)
+        return self.model_dump(mode="json", exclude=self.CADENCE) | self.origin()
+
+    def origin(self) -> dict[str, str | None]:
+        """`resume_from` by its stage's key and its step, which outlast the checkpoint and any move."""
+        checkpoint = CheckpointPath.parse(self.resume_from or "")
+        return {"resume_from": checkpoint and f"step {checkpoint.step} of {checkpoint.artifact.name}"}
+
+    @model_validator(mode="after")
+    def _goes_on(self) -> Self:
+        if (checkpoint := CheckpointPath.parse(self.resume_from or "")) and checkpoint.step >= self.steps:
+            raise ValueError(f"its steps must be above the {checkpoint.step:,} that resume_from has done")
+        return self
 
 
 class TeacherSettings(Training):

@@ -9,10 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ...storage.artifacts import CHECKPOINTS
-from ...storage.checkpoints import Checkpoints
+from ...storage.checkpoints import Checkpoint, Checkpoints
+from ...storage.manifest import Manifest
 from ...storage.scratch import scratch
+from ..checkpoint_model import AVERAGE, CheckpointPath, store_shared_parts
+from ..config.method import Training
 from ..errors import PipelineError
-from ..reporting.pictures import grid_labels, optional_picture, picture_grid
+from ..lookup import ATTEMPT
+from ..reporting.pictures import captions, grid_labels, optional_picture, picture_grid
 from ..reporting.progress import progress
 from ..stage import Work
 from ..stopping import stop_requests
@@ -25,6 +29,8 @@ log = logging.getLogger(__name__)
 
 GREY_LEVEL = 127.5**-2
 """A mean square error too small to show in an image."""
+MAY_CHANGE = {*Training.model_fields, "discriminator_lr", "weight", "start_step"}
+"""The keys in which a run may differ from the one that it goes on from."""
 
 
 class Trainer:
@@ -41,6 +47,8 @@ class Trainer:
     def run(self) -> None:
         settings = self.settings
         self._resume()
+        if self.ranks.first and settings.steps:
+            store_shared_parts(self.ema.model, self.artifact)
         if self.done == 0:
             self.objective.begin()
             self._validate()  # the curves' and pictures' starting point, and a candidate for the best weights
@@ -111,7 +119,8 @@ class Trainer:
                 if model.autoencoder is not None:
                     model.autoencoder.to(self.ranks.device)
                 labels, columns = grid_labels(len(model.classes), model.image_size)
-                self.tracker.image("samples", picture_grid(model.sample(labels), columns), self.done)
+                grid = picture_grid(model.sample(labels), columns, captions(labels, model.classes))
+                self.tracker.image("samples", grid, self.done)
             self.artifact.update(done=self.done)
 
     def _best_step(self) -> int:
@@ -121,22 +130,24 @@ class Trainer:
 
     def _state(self) -> dict[str, Stateful]:
         best: dict[str, Stateful] = {} if self.best is None else {"best": self.best}
-        return self.objective.state() | {"average": self.average} | best
+        return self.objective.state() | {AVERAGE: self.average} | best
 
     def _checkpoint(self) -> None:
         if self.ranks.first:
             state = self._state().items()
             tensors = {f"{owner}/{name}": value for owner, part in state for name, value in part.state_dict().items()}
-            self.checkpoints.save(self.done, tensors, {"curves": self.curves})
+            self.checkpoints.save(self.done, tensors, {"curves": self.curves, "model": self.ema.model.record()})
             self.artifact.update(done=self.done)
         self.ranks.wait()  # a launcher kills the other ranks as soon as one exits
 
     def _resume(self) -> None:
-        """From the latest checkpoint of this run, or of one that differs from it only in length."""
+        """From the latest checkpoint of this run, of one that differs from it only in length, or `resume_from`."""
         steps = self.settings.steps
         stores = [self.checkpoints, *(Checkpoints(other.folder / CHECKPOINTS) for other in self.relatives)]
         stores.sort(key=lambda store: -max((step for step in store.steps() if step <= steps), default=0))
         checkpoint = next(filter(None, (store.latest(at_most=steps) for store in stores)), None)
+        if branches := checkpoint is None and self.settings.resume_from is not None:
+            checkpoint = self._branching_point()
         if checkpoint is not None:
             for owner, part in self._state().items():
                 keys = [key for key in checkpoint.tensors if key.startswith(f"{owner}/")]
@@ -147,8 +158,28 @@ class Trainer:
             raise PipelineError("The processes see different checkpoints. Give all of them one shared work directory.")
         for step, metrics in self.curves:
             self.tracker.metrics(metrics, step)
-        if self.ranks.first:
+        if branches:
+            self._checkpoint()  # the other run may prune its own
+        elif self.ranks.first:
             self.artifact.update(done=self.done)
+
+    def _branching_point(self) -> Checkpoint:
+        """The checkpoint in `resume_from`, if its run differs from this one only in how it is optimised."""
+        path, ours = CheckpointPath.parse(self.settings.resume_from or ""), self.artifact.settings
+        assert path is not None
+        checkpoint, manifest = path.read(), Manifest.read(path.artifact)
+        if manifest is None or manifest.stage != self.name:
+            raise PipelineError(f"{self.name}.resume_from must be a checkpoint of {self.name}, in its stage's folder.")
+        free = {ATTEMPT, "generate.count", *(f"{self.name}.{key}" for key in MAY_CHANGE)}
+        fixed = [key for key in ours if key not in free and manifest.settings.get(key) != ours[key]]
+        if bool(manifest.settings.get(muon := f"{self.name}.muon_lr")) != bool(ours[muon]):
+            fixed.append(f"whether it has a {muon}")
+        if fixed:
+            raise PipelineError(
+                f"The run of {self.name}.resume_from differs from this one in {', '.join(fixed)}. Use its config, and "
+                "change only its rates, batch and length. For a student's weights alone, use student.init_from."
+            )
+        return checkpoint
 
     def _errors(self) -> dict[int, float]:
         return {step: row[self.objective.error] for step, row in self.curves if self.objective.error in row}

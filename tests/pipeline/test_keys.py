@@ -52,6 +52,7 @@ TRAINING = {
     "weight_decay": [0.1],
     "clip": [1e-9],
     "ema": [0.01],
+    "resume_from": [None],  # see test_checkpoint_model.py
     "checkpoint_every": [1],
     "validate_every": [1],
     "log_every": [1],
@@ -115,6 +116,7 @@ OTHER_VALUES = {
     "evaluate.others": [{"b": "{home}/b"}],
     "evaluate.features": ["CLASSIFIER"],
     "evaluate.reference": ["{home}/b"],
+    "evaluate.training_images": [8],
     "evaluate.save_samples": [True],
     "evaluate.batch_size": [3],
     "compute.device": ["cpu"],
