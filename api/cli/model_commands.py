@@ -1,17 +1,18 @@
 """Commands on models and samples."""
 
-import io
 import sys
+from enum import StrEnum, auto
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from ..pipeline.errors import PipelineError
 from .options import ModelName
 
 app = typer.Typer()
+
+Trust = Annotated[bool, Option("--trust-remote-code", help="Run the code of a model's own network.")]
 
 
 @app.command()
@@ -20,47 +21,46 @@ def sample(
     labels: Annotated[str | None, Option(help="Class numbers or names, such as 3,7. By default a spread.")] = None,
     seed: int = 0,
     repeat: Annotated[int, Option(min=1, max=1000, help="Images for each label.")] = 1,
+    count: Annotated[int | None, Option(min=1, max=10**8, help="Images in all. The labels take turns.")] = None,
     guidance: Annotated[str | None, Option(metavar="W", help="A teacher's: one number, or one a patch.")] = None,
-    out: Annotated[Path, Option(help="The picture to write. A .gif shows every step.")] = Path("grid.png"),
-    trust: Annotated[bool, Option("--trust-remote-code", help="Run the code of a model's own network.")] = False,
+    out: Annotated[
+        str, Option(metavar="PATH", help="A picture, a .gif of every step, DIR/ for PNG files, or an .npz.")
+    ] = "grid.png",
+    trust: Trust = False,
 ) -> None:
-    """Sample images, and save them as one picture."""
-    from PIL import Image
-
-    if (kind := Image.registered_extensions().get(out.suffix.lower())) not in ("PNG", "JPEG", "WEBP", "GIF"):
-        raise PipelineError(f"--out must end in .png, .jpg, .webp or .gif, unlike {out}.")
-    from .. import load
-    from ..models.fast.hardware import best_device, best_dtype
-    from ..models.labels import label_indices
+    """Sample images: as one picture, as PNG files, or as an .npz in ADM's format."""
+    from ..pipeline.commands import sample as sampling
     from ..pipeline.commands.guidance_note import guidance_note
-    from ..pipeline.model_source import require_images
-    from ..pipeline.reporting.animation import denoising
-    from ..pipeline.reporting.pictures import grid_labels, picture_grid, write_picture
+    from ..pipeline.model_source import load_for_sampling
 
-    device = best_device()
-    loaded = load(model, device, best_dtype(device), trust_remote_code=trust)
-    require_images(loaded, model)
-    if labels is None:
-        asked, columns = grid_labels(len(loaded.classes), loaded.image_size)
-    else:
-        asked = label_indices(labels, loaded.classes).tolist()
-        columns = len(asked) if repeat > 1 and len(asked) > 1 else 0
+    sampling.output_kind(out)
+    loaded = load_for_sampling(model, trust)
     if not loaded.is_student:
         print(guidance_note(loaded, model, guidance), file=sys.stderr)
-    if kind == "GIF":
-        write_picture(out, denoising(loaded, asked * repeat, seed, guidance, columns))
-    else:
-        picture_grid(loaded.sample(asked * repeat, seed, guidance=guidance), columns).save(file := io.BytesIO(), kind)
-        write_picture(out, file.getvalue())
+    sampling.sample(loaded, out, labels, seed, repeat, count, guidance)
     print(out)
 
 
+class ExportFormat(StrEnum):
+    diffusers = auto()
+    mlflow = auto()
+    onnx = auto()
+    pt2 = auto()
+
+
 @app.command()
-def export(model: ModelName, out: Annotated[Path, Argument(metavar="OUT", help="A new folder.")]) -> None:
-    """Write a model as a diffusers pipeline."""
+def export(
+    model: ModelName,
+    out: Annotated[Path, Argument(metavar="OUT", help="A new folder.")],
+    form: Annotated[
+        ExportFormat, Option("--format", case_sensitive=False, help="onnx and pt2 hold the whole sampler in one graph.")
+    ] = ExportFormat.diffusers,
+    trust: Trust = False,
+) -> None:
+    """Write a model as a diffusers pipeline, an MLflow model to serve, or one graph."""
     from ..pipeline.commands import export as exporting
 
-    exporting.export(model, out)
+    exporting.export(model, out, form.value, trust)
     print(out)
 
 
@@ -80,15 +80,22 @@ def import_xar(
 
 @app.command()
 def score(
-    samples: Annotated[list[str], Argument(metavar="SAMPLES...", help="Folders of images, or .npz or .npy files.")],
+    samples: Annotated[list[str], Argument(metavar="SAMPLES...", help="MODELs, folders of images, or .npz files.")],
     reference: Annotated[str, Option(help="Real images: an .npz in ADM's format, or any data source.")],
     features: Annotated[str, Option(help="As evaluate.features.")] = "auto",
     size: Annotated[int | None, Option(min=2, max=2048, help="By default that of the first samples.")] = None,
     pad: Annotated[bool, Option("--pad", help="As data.pad.")] = False,
     out: Annotated[str | None, Option(metavar="DIR", help="Where to write the results and pictures.")] = None,
     workdir: Annotated[str | None, Option(metavar="DIR", help="Where to keep features for the next call.")] = None,
+    count: Annotated[
+        int | None, Option(min=4, max=10**6, help="Images from a MODEL. By default the reference's, up to 10,000.")
+    ] = None,
+    seed: Annotated[int, Option(help="Of a MODEL's images.")] = 0,
+    trust: Trust = False,
 ) -> None:
-    """Score any system's samples, with no config."""
+    """Score models, or any system's samples, with no config."""
     from ..pipeline.commands import score as scoring
 
-    print(scoring.score(samples, reference, features, size=size, pad=pad, out=out, workdir=workdir).table())
+    sampling = scoring.Sampling(count, seed, trust)
+    results = scoring.score(samples, reference, features, size=size, pad=pad, out=out, workdir=workdir, models=sampling)
+    print(results.table())

@@ -1,31 +1,48 @@
-"""Scores any samples against any reference, with no config and no model."""
+"""Scores any samples against any reference, with no config."""
 
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ...models.fast.hardware import best_device
+from ...models.model import Model
+from ...models.noise import balanced_labels
 from ...storage.artifacts import Workdir
 from ...storage.folder import Folder
+from ...storage.ownership import STAGES
 from ...storage.remote import shown
 from ...storage.scratch import scratch
 from ..config.evaluate import FLOOR, NAME_LENGTH
 from ..errors import PipelineError
+from ..geometry import describe_images
 from ..metrics import adm
 from ..metrics.cache import Cache
 from ..metrics.choice import examples_in, pretrained_extractor
 from ..metrics.comparison import Comparison
-from ..metrics.image_sets import open_images
+from ..metrics.image_sets import Batches, ImageSet, open_images
 from ..metrics.reference import Reference, require_enough
+from ..model_source import load_for_sampling, names_model
 from ..reporting.plots import save_pictures
 from ..reporting.results import Results
 from ..sources.decoding import Unreadable
 from ..sources.finding import find_collection
 from ..sources.source import reading
+from .sample import with_progress, write_npz
 
 INSPECTED = 32
 """Images of a folder that are looked at to learn their size."""
+MODEL_SAMPLES = 10_000
+
+
+class Sampling(NamedTuple):
+    """How a MODEL among the samples is sampled."""
+
+    count: int | None = None
+    seed: int = 0
+    trusted: bool = False
 
 
 def score(
@@ -37,21 +54,31 @@ def score(
     pad: bool = False,
     out: str | None = None,
     workdir: str | None = None,
+    models: Sampling = Sampling(),  # noqa: B008
 ) -> Results:
     """Each of `samples`, and `reference`, is an `.npz`, an `.npy` or a data source, such as a folder of images.
 
+    One of `samples` may also be a MODEL, which gives the images of `xyzflow sample --count`.
     Images are compared at the size of the first samples, or at `size`. `pad` is as `data.pad`.
     `out` receives the results and pictures, and `workdir` keeps features for the next call.
     """
     if not samples:
         raise PipelineError("Name at least one folder or .npz of samples.")
-    side = _side(samples[0]) if size is None else size
+    loaded = {source: load_for_sampling(source, models.trusted) for source in samples if names_model(source)}
+    side = size if size is not None else (loaded[samples[0]].image_size if samples[0] in loaded else _side(samples[0]))
     if not 2 <= side <= adm.MAX_SIDE:
         raise PipelineError(f"The size is a side from 2 to {adm.MAX_SIDE:,} pixels, not {side}.")
     shape = (3, side, side)
-    sets = [open_images(name, source, shape, pad) for name, source in zip(_names(samples), samples, strict=True)]
-    for source, images in zip(samples, sets, strict=True):
-        require_enough(shown(source), images.count)
+    sets = {}
+    for name, source in zip(names := _names(samples), samples, strict=True):
+        if source not in loaded:
+            sets[name] = open_images(name, source, shape, pad)
+            require_enough(shown(source), sets[name].count)
+        elif loaded[source].image_shape[1:] != shape[1:]:
+            raise PipelineError(
+                f"{shown(source)} makes {describe_images(loaded[source].image_shape)} images, and the comparison is "
+                f"at {side}×{side}. Name it first with no --size, or write its images with `xyzflow sample --count`."
+            )
     target = Reference.open(reference, shape, pad)
     real = target.images
     pretrained = pretrained_extractor(features, shape, target, lambda: examples_in(real) if real else None)
@@ -61,9 +88,16 @@ def score(
     with scratch() as temporary:
         cache = Cache(Workdir(workdir or temporary / "cache"))
         extractor = pretrained or cache.classifier(real)  # type: ignore[arg-type]
-        comparison = Comparison(target, None, sets[0].count, extractor, cache, best_device())
-        for images in sets:
-            comparison.add(images)
+        count = models.count or min(MODEL_SAMPLES, real.count if real else MODEL_SAMPLES)
+        comparison = Comparison(target, None, count, extractor, cache, best_device())
+        for name, source in zip(names, samples, strict=True):
+            if source not in loaded:
+                comparison.add(sets[name])
+                continue
+            model = loaded[source]
+            comparison.add(_sampled(name, model, count, models.seed, temporary), sum(model.schedule.steps))
+            if not model.is_student:
+                comparison.notes.append(f"{name} has guidance {model.guidance}, which a run's teacher may not have.")
         results = comparison.results()
         if out is not None:
             draft = temporary / "out"
@@ -72,6 +106,19 @@ def score(
             comparison.save_statistics(draft / "statistics.npz", shape[1])
             Folder(out).upload(draft)
     return results
+
+
+def _sampled(name: str, model: Model, count: int, seed: int, folder: Path) -> ImageSet:
+    classes, path = len(model.classes), folder / f"{name}.npz"
+    write_npz(path, with_progress(model.batches(range(classes), seed, count=count), count), count, model.image_shape)
+    stored = open_images(name, str(path), (3, *model.image_shape[1:]))
+
+    def read() -> Batches:
+        start = 0
+        for images, _ in stored.read():
+            yield images, balanced_labels(range(start, start := start + len(images)), classes)
+
+    return replace(stored, classes=model.classes, read=read)
 
 
 def _side(source: str) -> int:
@@ -97,7 +144,10 @@ def _names(sources: Sequence[str]) -> list[str]:
     """Names that are safe in files and spreadsheets, and that differ."""
     names: list[str] = []
     for source in map(shown, sources):
-        stem = Path(source).stem if adm.is_array_file(source) else Path(source).resolve().name
+        path = Path(source).resolve()
+        stem = Path(source).stem if adm.is_array_file(source) else path.name
+        if path.parent.name in STAGES:
+            stem = f"{path.parent.name} {stem[:4]}"
         base = name = re.sub(r"[^\w ()+-]", "_", stem).lstrip(" ()+-")[:NAME_LENGTH] or "samples"
         number = 1
         while name.casefold() in map(str.casefold, [FLOOR, *names]):

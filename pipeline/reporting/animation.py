@@ -10,7 +10,7 @@ from ...models.labels import Labels, label_indices
 from ...models.model import Guidance, Model
 from ...models.noise import starting_noise
 from ..errors import PipelineError
-from .pictures import enlarged, picture_grid
+from .pictures import captions, enlarged, picture_grid
 
 MAX_IMAGES, MAX_FRAMES = 100, 200
 SECONDS, PAUSE = 4.5, 2.0
@@ -47,7 +47,7 @@ def _frames(
         tiles = enlarged(model.decode(grid.join(canvas)), SMALLEST_TILE)
         if patch is not None and grid.patches > 1:
             _outline(tiles, patch, grid.side // grid.cell)
-        return _captioned(picture_grid(tiles, columns), caption)
+        return _captioned(picture_grid(tiles, columns, captions(labels.tolist(), model.classes)), caption)
 
     yield frame("noise", None)
     for done, (patch, step) in enumerate(moves, 1):

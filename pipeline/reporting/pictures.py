@@ -2,12 +2,14 @@
 
 import logging
 import math
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -37,13 +39,46 @@ def enlarged(images: Tensor, least: int) -> Tensor:
     return images.cpu().expand(-1, 3, -1, -1).repeat_interleave(zoom, 2).repeat_interleave(zoom, 3)
 
 
-def picture_grid(images: Tensor, columns: int | None = None) -> Image.Image:
-    """One picture of uint8 images, (N, C, H, W)."""
+def picture_grid(images: Tensor, columns: int | None = None, captions: Sequence[str] = ()) -> Image.Image:
+    """One picture of uint8 images, (N, C, H, W). Captions stand above their images, unless the row above has them."""
     count = len(images)
     columns = min(count, columns or (count if count <= 10 else math.ceil(math.sqrt(count))))
     tiles = pad(enlarged(images, SMALLEST_TILE), (1, 1, 1, 1, 0, 0, 0, -count % columns), value=255)
-    rows = [torch.cat(list(row), dim=2) for row in tiles.split(columns)]
+    rows, above = [], list[str]()
+    for start in range(0, count, columns):
+        if (names := list(captions[start : start + columns])) != above[: len(names)]:
+            rows.append(_caption_strip(above := names, columns, tiles.shape[-1]))
+        rows.append(torch.cat(list(tiles[start : start + columns]), dim=2))
     return Image.fromarray(torch.cat(rows, dim=1).permute(1, 2, 0).contiguous().numpy())
+
+
+def captions(labels: Iterable[int], classes: Sequence[str]) -> list[str]:
+    """Each label's name, without its synonyms. A model without classes has none."""
+    return [classes[label].partition(",")[0] for label in labels] if len(classes) > 1 else []
+
+
+def _caption_strip(names: Sequence[str], columns: int, width: int) -> Tensor:
+    from matplotlib import get_data_path  # its font has more scripts than Pillow's
+
+    size = max(10, min(18, width // 8))
+    font = ImageFont.truetype(f"{get_data_path()}/fonts/ttf/DejaVuSans.ttf", size)
+    texts = [_wrapped(name, font, width - 2) for name in names]
+    strip = Image.new("RGB", (columns * width, max(map(len, texts)) * (size + 2) + 3), "white")
+    for column, lines in enumerate(texts):
+        for row, line in enumerate(lines):
+            ImageDraw.Draw(strip).text(((column + 0.5) * width, 1 + row * (size + 2)), line, "black", font, "ma")
+    return torch.from_numpy(np.array(strip)).permute(2, 0, 1)
+
+
+def _wrapped(name: str, font: ImageFont.FreeTypeFont, width: int) -> list[str]:
+    """Up to two lines that fit the width."""
+    name = " ".join(name[:80].replace("_", " ").split())
+    for letters in range(max(2, len(name)), 1, -1):
+        lines = textwrap.wrap(name, letters)
+        lines = lines if len(lines) <= 2 else [lines[0], lines[1][: letters - 1] + "…"]
+        if all(font.getlength(line) <= width for line in lines):
+            break
+    return lines
 
 
 def grid_labels(classes: int, image_size: int) -> tuple[list[int], int]:

@@ -37,7 +37,7 @@ def files_limited_to(size):
 
 
 def test_sample_says_how_a_teacher_is_guided_and_how_to_get_the_rows_guidance(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr("xyzflow.models.fast.hardware.best_dtype", lambda device: None)
+    monkeypatch.setattr("xyzflow.pipeline.model_source.best_dtype", lambda device: None)
     (teacher,), out = Workdir(trained).artifacts("teacher"), tmp_path / "grid.png"
 
     def note(model, *more):
@@ -53,7 +53,7 @@ def test_sample_says_how_a_teacher_is_guided_and_how_to_get_the_rows_guidance(tr
     with Workdir(trained).artifact("evaluate", {"evaluate.models": {"teacher": row}}).working(1):
         option = note(teacher.folder).split()[-2:]
     assert note(teacher.folder, *option) == "Sampling this teacher with guidance 1,1.5,2,2.5.\n"
-    expected = picture_grid(xyzflow.load(teacher.folder.path).sample([3], guidance=row["generate.guidance"]))
+    expected = picture_grid(xyzflow.load(teacher.folder.path).sample([3], guidance=row["generate.guidance"]), 1, "3")
     with Image.open(out) as picture:
         np.testing.assert_allclose(np.asarray(picture, float), np.asarray(expected), atol=1)
 
@@ -88,9 +88,6 @@ def test_a_model_that_does_not_fit_leaves_nothing(tmp_path, reference):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 def test_a_full_disk_that_no_command_explains_is_still_a_message(monkeypatch):
-    log = cli.logging.getLogger("xyzflow")
-    for name, value in {"handlers": [], "level": log.level, "propagate": log.propagate}.items():
-        monkeypatch.setattr(log, name, value)  # `main` changes them
     monkeypatch.setattr(cli, "app", lambda **_: Path("/dev/full").write_text("lost"))
     with pytest.raises(SystemExit, match=r"Error: A disk is full.*Free some space"):
         cli.main()
