@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
 
+    from .flows.in_process import RunResult
     from .models.model import Model
 
-__all__ = ["load"]
+__all__ = ["load", "run"]
 
 # Prefect, MLflow and the hub read these when they are imported. The user's own values win.
 _NO_TELEMETRY = {
@@ -36,16 +39,34 @@ def load(
     *,
     trust_remote_code: bool = False,
 ) -> Model:
-    """Open a student or a teacher: a MODEL, an export or a diffusers pipeline, by folder, URL or hub name.
+    """Open a student or a teacher: a MODEL, checkpoint, export or diffusers pipeline, by folder, URL or hub name.
 
     `dtype` is that of the network's weights, float32 unless given. A model with a network of a user's own holds
     code, which runs only with `trust_remote_code`.
     """
     from .models.teachers.opening import open_model
 
-    if "://" not in os.fspath(path):
+    if "://" not in os.fspath(path) and Path(path).parent.name != "checkpoints":  # these need no more than torch
         return open_model(path, trust_remote_code is True).to(device, dtype)
     from .pipeline.model_source import reachable
 
     with reachable(path) as source:
         return open_model(source, trust_remote_code is True).to(device, dtype)
+
+
+def run(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    workdir: str | os.PathLike[str],
+    stage: str | None = None,
+    overrides: Sequence[str] | Mapping[str, Any] = (),
+) -> RunResult:
+    """Run every stage, or `stage` and those that it needs. Finished work is reused, and unfinished work goes on.
+
+    `config` is a preset's name, a YAML file, or a dict with a file's content. `overrides` are `key=value` texts, as
+    for `--set`, or a dict. The result has `.model`, the last student's path, and `.metrics`, the evaluation's rows.
+    """
+    from .flows.in_process import run_in_process
+    from .pipeline.reporting.console import console_logging
+
+    with console_logging():
+        return run_in_process(config, workdir, stage, overrides)

@@ -1,8 +1,11 @@
 """From presets, files and `key=value` overrides to a `Config`, with errors that name the key."""
 
 import difflib
+import json
+import os
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from importlib.resources import files
 from pathlib import Path
@@ -13,8 +16,10 @@ from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import DuplicateKeyError
 
+from ...models.files.model_folder import StoredModel
 from ...models.teachers.opening import names_pipeline
-from ..errors import PipelineError
+from ..checkpoint_model import kept_model
+from ..errors import USER_ERRORS, PipelineError
 from ..training.losses.base import Loss
 from .adversarial import Adversarial
 from .schema import Config
@@ -23,6 +28,8 @@ MAX_BYTES = 256 * 1024
 MAX_VALUES = 100_000
 MAX_DEPTH = 8
 
+NO_PRESET = "{}"
+"""As CONFIG: the defaults alone, for a config that is all overrides."""
 _PRESETS = files("xyzflow.pipeline") / "presets"
 
 FITTED_DEFAULTS: dict[str, Any] = {
@@ -45,18 +52,14 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     """`source` is a preset's name or a YAML file, which may start from a preset with `preset: NAME`."""
     layers = _layers(source)
     inherited = len(layers) - (source not in presets())
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals or not key.strip():
-            raise PipelineError(f"--set takes key=value, such as distill.steps=1000, not {override!r}.")
-        layers.append({key.strip(): parse_yaml(text, f"--set {key}")})
+    layers += override_layers(overrides)
     loss = _loss(layers)
     for index, preset in enumerate(layers[:inherited]):
         if _loss(layers[: index + 1]) != loss:  # a preset's rates go with its own loss
             kept = {key: value for key, value in preset.get("adversarial", {}).items() if key not in Loss.rates}
             layers[index] = preset | {"adversarial": kept}
     if _is_fitted(tree := reduce(merged, layers, dict[str, Any]())):
-        rates = {"distill.lr": LORA_RATE, "adversarial.lr": LORA_RATE} if _value(tree, "student.lora_rank") else {}
+        rates = {"distill.lr": LORA_RATE, "adversarial.lr": LORA_RATE} if value_at(tree, "student.lora_rank") else {}
         layers = [FITTED_DEFAULTS, rates, *map(_without_student, layers[:inherited]), *layers[inherited:]]
     try:
         return Config.model_validate(reduce(merged, layers, dict[str, Any]()))
@@ -65,6 +68,34 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
         found = [it for it in error.errors() if not (it["type"] == "too_short" and it["input"])]
         problems = [_explain(problem) for problem in found or error.errors()]
         raise PipelineError("\n".join(list(dict.fromkeys(problems))[:10])) from None
+
+
+def override_layers(overrides: Sequence[str]) -> list[dict[str, Any]]:
+    layers = []
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key.strip():
+            raise PipelineError(f"--set takes key=value, such as distill.steps=1000, not {override!r}.")
+        layers.append({key.strip(): parse_yaml(text, f"--set {key}")})
+    return layers
+
+
+def as_overrides(tree: Mapping[str, Any], prefix: str = "") -> list[str]:
+    """A config's dict as `key=value` texts. Values may also be paths, and NumPy's numbers and arrays."""
+    overrides = []
+    for key, value in tree.items():
+        if isinstance(value, Mapping) and prefix.count(".") < MAX_DEPTH:
+            overrides += as_overrides(value, f"{prefix}{key}.")
+            continue
+        try:
+            overrides.append(f"{prefix}{key}={json.dumps(value, ensure_ascii=False, default=_plain)}")
+        except (TypeError, ValueError):
+            raise PipelineError(f"{prefix}{key} is {reprlib.repr(value)}. Give a number, a text or a list.") from None
+    return overrides
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else os.fspath(value)
 
 
 def read_yaml(path: Path) -> Any:
@@ -119,21 +150,28 @@ def _depths(value: Any, depth: int) -> Iterator[int]:
 
 
 def _loss(layers: list[dict[str, Any]]) -> object:
-    return _value(reduce(merged, layers, dict[str, Any]()), "adversarial.loss") or Adversarial().loss
+    return value_at(reduce(merged, layers, dict[str, Any]()), "adversarial.loss") or Adversarial().loss
 
 
-def _value(tree: dict[str, Any], key: str) -> Any:
+def value_at(tree: dict[str, Any], key: str) -> Any:
     section, name = key.split(".")
     return tree[section].get(name) if isinstance(tree.get(section), dict) else None
 
 
 def _is_fitted(tree: dict[str, Any]) -> bool:
     """By default the student of a diffusers teacher is its own network, unless the config describes another."""
-    if network := _value(tree, "student.network"):
+    if network := value_at(tree, "student.network"):
         return bool(network == "teacher")
-    source = _value(tree, "teacher.source")
-    described = _value(tree, "student.size") or _value(tree, "student.init_from")
+    source = value_at(tree, "teacher.source")
+    start = value_at(tree, "student.init_from")
+    described = value_at(tree, "student.size") or (start and not _is_own_network(str(start)))
     return isinstance(source, str) and not described and names_pipeline(source)
+
+
+def _is_own_network(model: str) -> bool:
+    with suppress(*USER_ERRORS):  # the cause shows when the stage checks its start
+        return model not in ("teacher", "scratch") and "teacher_network" in StoredModel.open(kept_model(model)).record
+    return False
 
 
 def _without_student(preset: dict[str, Any]) -> dict[str, Any]:
@@ -145,7 +183,9 @@ def _without_student(preset: dict[str, Any]) -> dict[str, Any]:
 
 def _layers(source: str) -> list[dict[str, Any]]:
     """The presets that it starts from, and then its own settings."""
-    if source in presets():
+    if source == NO_PRESET:
+        tree = {}
+    elif source in presets():
         tree = parse_yaml((_PRESETS / f"{source}.yaml").read_bytes(), source)
     elif Path(source).expanduser().is_file():
         tree = read_yaml(Path(source).expanduser())
