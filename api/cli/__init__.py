@@ -1,14 +1,14 @@
 """The command line. Commands import what they need when they run, so that `--help` and `status` answer at once."""
 
-import logging
 import os
 import sys
 
 import typer
 
 from ..pipeline.errors import USER_ERRORS
+from ..pipeline.reporting.console import console_logging
 from ..storage.scratch import is_full_disk
-from . import model_commands, run_commands, workdir
+from . import config_commands, model_commands, run_commands, workdir
 
 app = typer.Typer(
     help="Distil a 50-step image generator into one that samples patch by patch in 5, 4, 3 and 2 steps.",
@@ -18,27 +18,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (run_commands, workdir, model_commands):
+for group in (config_commands, run_commands, workdir, model_commands):
     app.add_typer(group.app)
 
 
-class _StderrHandler(logging.Handler):
-    """Looks `sys.stderr` up for every line: a progress bar replaces it, to keep the lines above itself."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING or os.environ.get("RANK", "0") == "0":
-            print(self.format(record), file=sys.stderr, flush=True)
-
-
 def main() -> None:
-    handler = _StderrHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    log = logging.getLogger("xyzflow")
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    log.propagate = False
     try:
-        app(prog_name="xyzflow")
+        with console_logging():
+            app(prog_name="xyzflow")
     except USER_ERRORS as error:
         sys.exit(f"Error: {error}")
     except Exception as error:

@@ -4,9 +4,15 @@ from typing import NamedTuple
 
 from rich.filesize import decimal
 
+from ..config.schema import Config
+from ..geometry import describe_images, space
 from ..job import Job
 from ..runner import STAGES, check, standings
-from .estimates import Estimate, probe
+from ..stage_models import class_names
+from .estimates import estimates
+from .timing import Timings, probe
+
+LONG = 30 * 86_400  # seconds
 
 
 class RunPlan(NamedTuple):
@@ -14,11 +20,13 @@ class RunPlan(NamedTuple):
     fits: bool  # the disk
 
 
-def describe_plan(job: Job, timed: bool = True) -> RunPlan:
+def describe_plan(job: Job, timed: bool | Timings = True) -> RunPlan:
+    """`timed` says whether to time this machine, or holds its timings."""
     check(job)
     found = standings(job)
     pending = {name: standing for name, standing in found.items() if not standing.finished}
-    estimates = probe(job) if timed and pending else {}
+    timings = timed if isinstance(timed, Timings) else probe(job) if timed and pending else None
+    times = estimates(job, timings) if timings else {}
     lines, disk, seconds = [], 0, 0.0
     for name, stage in STAGES.items():
         if name not in found:
@@ -26,38 +34,49 @@ def describe_plan(job: Job, timed: bool = True) -> RunPlan:
         elif name not in pending:
             lines.append(f"{name:<12} reused   {found[name].artifact.folder}")  # type: ignore[union-attr]
         else:
-            standing, estimate = pending[name], estimates.get(name)
+            standing, cost = pending[name], ""
             left, needed = standing.stage.total() - standing.done(), standing.disk_needed()
             disk += needed
             lines.append(f"{name:<12} runs     since {standing.reason()}")
+            if timings:
+                seconds += (took := times[name].each * left + times[name].setup * (not standing.done()))
+                cost = f"; memory {_memory(timings, name)}; about {duration(took)}"
             if left or (needed and not standing.stage.total()):
-                took = estimate.seconds * left / job.config.compute.processes if estimate else 0
-                took += estimate.setup if estimate and not standing.done() else 0
-                seconds += took
-                lines.append(f"{'':<22}{left:,} {stage.unit}; disk {decimal(needed)}{_cost(estimate, took)}")
+                lines.append(f"{'':<22}{left:,} {stage.unit}; disk {decimal(needed)}{cost}")
+    lines += ["", _images(job.config)]
     if not pending:
-        return RunPlan("\n".join([*lines, "", "Nothing is left to do."]), True)
+        return RunPlan("\n".join([*lines, "Nothing is left to do."]), True)
 
     free = job.workdir.folder.free_bytes()
     fits = free is None or disk <= free
     room = "" if free is None else f" of {decimal(free)} free" + ("" if fits else ", which is NOT ENOUGH")
-    lines += ["", f"In all: disk {decimal(disk)}{room}" + (f"; about {_duration(seconds)}." if estimates else ".")]
-    if estimates:
+    lines.append(f"In all: disk {decimal(disk)}{room}" + (f"; about {duration(seconds)}." if timings else "."))
+    if timings:
         lines.append(
-            f"Times are from a few steps on this machine, over compute.processes ({job.config.compute.processes})."
-            "\nThey leave out validation, checkpoints and feature extraction. Memory is that of one process."
+            f"Times are from a few steps on this machine, over compute.processes ({job.config.compute.processes}). "
+            "Memory is that of one process."
         )
+    if not fits or seconds > LONG:
+        lines.append("`xyzflow init` writes a config that fits this machine and a time budget.")
     return RunPlan("\n".join(lines), fits)
 
 
-def _cost(estimate: Estimate | None, seconds: float) -> str:
-    if estimate is None:
-        return ""
-    return f"; memory {'over ' if estimate.shrunk else ''}{decimal(estimate.memory)}; about {_duration(seconds)}"
-
-
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     for unit, length in ("days", 86_400), ("hours", 3600), ("minutes", 60):
         if seconds >= 2 * length:
             return f"{seconds / length:,.1f} {unit}"
     return f"{max(1, round(seconds))} s"
+
+
+def _images(config: Config) -> str:
+    where, classes = space(config), class_names(config)
+    text = f"Images: {describe_images(where.image_shape)}"
+    if where.autoencoder:
+        text += f", as latents of {'×'.join(map(str, where.shape))}"
+    named = ", ".join(name.partition(",")[0] for name in classes[:5]) + ", ..." * (len(classes) > 5)
+    return text + (f", in {len(classes):,} classes ({named})." if len(classes) > 1 else ", without classes.")
+
+
+def _memory(timings: Timings, name: str) -> str:
+    timed = "generate" if name == "evaluate" else name  # both hold the teacher and a batch
+    return "over " * (timed in timings.shrunk) + decimal(timings.memory[timed])

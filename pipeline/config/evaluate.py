@@ -11,6 +11,7 @@ BASELINES: tuple[ModelName, ...] = ("dpm-solver++", "unipc", "fitted")
 """The rows that only a student that is the teacher's own network has."""
 FLOOR = "real data"
 NAME_LENGTH = 17
+TRAINING_REFERENCE = 50_000
 
 
 class Evaluate(Section):
@@ -26,6 +27,9 @@ class Evaluate(Section):
         description="`classifier`, `inception` or its .pth file, `dinov2` or its hub name; `auto` goes by the images",
     )
     reference: str | None = Field(None, description="ADM's .npz or a data source; by default the training images")
+    training_images: Whole = Field(
+        TRAINING_REFERENCE, ge=8, le=1_000_000, description="The most training images in the default reference"
+    )
     save_samples: bool = Field(False, description="Write each model's samples as an .npz in ADM's format")
     batch_size: BatchSize = Field(256, description="Images that a process samples at a time")
 

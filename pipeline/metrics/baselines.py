@@ -28,6 +28,14 @@ def choice_count(config: Config) -> int:
     return min(config.generate.count, max(4, min(64, config.evaluate.samples // 16)))
 
 
+def solver_calls(config: Config) -> int:
+    """Calls of the network, on one image each, that the choice of one solver's settings takes."""
+    facts = outside_teacher(config)
+    assert facts and facts.solver
+    variants = baseline_variants(facts.solver, space(config).pixels)
+    return len(variants) * choice_count(config) * config.student.schedule[0]
+
+
 def baseline_settings(name: ModelName, config: Config, inputs: Inputs) -> dict[str, object]:
     own = {"solver": SOLVERS[name], "calls": config.student.schedule[0], "chosen on": choice_count(config)}
     return trajectory_settings(config, inputs) | own

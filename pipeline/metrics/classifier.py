@@ -54,8 +54,7 @@ class Classifier(Extractor):
                 y = torch.arange(TURNS).repeat_interleave(BATCH // TURNS)
             return network(x), y
 
-        steps = min(MAX_STEPS, math.ceil(EPOCHS * len(pixels) / BATCH))
-        train_classifier("classifier", network, examples, steps, lr=3e-3, warmup=10)
+        train_classifier("classifier", network, examples, steps(len(pixels)), lr=3e-3, warmup=10)
         return cls(save(network.state_dict()), images)
 
     def __call__(self, images: Tensor) -> Tensor:
@@ -64,6 +63,10 @@ class Classifier(Extractor):
     def head(self) -> OutputLayer | None:
         last = self.network[-1].state_dict()
         return OutputLayer(last["weight"].cpu(), last["bias"].cpu()) if self.classes else None
+
+
+def steps(images: int) -> int:
+    return min(MAX_STEPS, math.ceil(EPOCHS * images / BATCH))
 
 
 def classifier_bytes(classes: int) -> int:

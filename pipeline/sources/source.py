@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from PIL.Image import Image
 
 from ...models.labels import misplaced, numbered
 from ...storage.remote import shown
@@ -59,10 +60,14 @@ class Source:
             digest.update(array.astype("<i8").data)
         return digest.hexdigest()
 
+    def image(self, position: int) -> Image:
+        """At its own size. Raises `Unreadable`."""
+        with reading(self.name):
+            return self._collection.image(int(self._order[position]))
+
     def pixels(self, position: int, image_shape: tuple[int, ...]) -> np.ndarray:
         """uint8 (C, H, W). Raises `Unreadable`."""
-        with reading(self.name):
-            return fit(self._collection.image(int(self._order[position])), image_shape, self.pad)
+        return fit(self.image(position), image_shape, self.pad)
 
     def item_name(self, position: int) -> str:
         return os.fsencode(self._collection.item_name(int(self._order[position]))).decode(errors="backslashreplace")
@@ -87,6 +92,11 @@ def open_source(data: Data) -> Source:
 @lru_cache(maxsize=8)
 def _opened(data: Data, relative_to: Path) -> Source:
     return Source(data)
+
+
+def forget_sources() -> None:
+    """Have the files listed anew, in a process that outlives one run."""
+    _opened.cache_clear()
 
 
 def _classes_and_labels(collection: Collection, data: Data) -> tuple[tuple[str, ...], np.ndarray]:

@@ -19,7 +19,7 @@ from ...storage.shards import STORE
 from .. import geometry
 from ..errors import PipelineError
 from ..lookup import origin
-from ..reporting.pictures import grid_labels, optional_picture, picture_grid
+from ..reporting.pictures import captions, grid_labels, optional_picture, picture_grid
 from ..reporting.progress import Progress, progress
 from ..sources import Source, open_source
 from ..sources.source import Batch, read_batches
@@ -125,6 +125,7 @@ class PrepareStage(Stage):
         present = np.count_nonzero(np.bincount(self.source.labels))
         share = f"{classes:,}" if present == classes else f"{present:,} of {classes:,}"
         text = f"{len(store):,} images " + (f"in {share} classes." if classes > 1 else "without classes.")
+        text += f" They are stored as {geometry.describe_images(store.layout.image_shape)}."
         if skipped:
             more = f"; and {len(skipped) - 5:,} more" if skipped[5:] else ""
             text += f" {len(skipped):,} could not be read: {'; '.join(skipped[:5])}{more}."
@@ -149,9 +150,10 @@ class PrepareStage(Stage):
         work.tracker.metrics(counts)
         labels, columns = grid_labels(len(store.layout.classes), store.layout.image_shape[-1])
         if shown := min(len(labels), store.image_count):
-            images, _ = store.read_images(np.arange(shown))
+            images, own = store.read_images(np.arange(shown))
             with optional_picture(self.name):
-                work.tracker.image("real", picture_grid(torch.from_numpy(images), columns))
+                names = captions(own, store.layout.classes)
+                work.tracker.image("real", picture_grid(torch.from_numpy(images), columns, names))
         # Not the shards' bytes: latents differ in their last bits between devices, so remaking one damaged shard
         # would disown everything trained on the store.
         made_from = {key: value for key, value in origin(self, work.artifact).items() if key != "data.shard_size"}

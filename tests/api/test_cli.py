@@ -33,7 +33,7 @@ def test_status_lists_the_stages_oldest_first_and_its_paths_are_models(trained, 
     for row in rows[1], rows[3], rows[4]:
         command("sample", row["path"], "--labels", "3,7", "--seed", 0, "--out", tmp_path / "new" / "grid.png")
         with Image.open(tmp_path / "new" / "grid.png") as picture:
-            assert picture.width == 2 * picture.height
+            assert picture.width == 2 * 50 < 2 * picture.height  # with the classes' names
 
 
 def test_verify_exits_1_on_damage_and_names_the_file(trained):

@@ -1,0 +1,38 @@
+"""Commands that write a config."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from .options import ConfigName, Overrides
+
+app = typer.Typer()
+
+
+@app.command()
+def init(
+    out: Annotated[Path, Argument(metavar="OUT.yaml", help="A new file.")],
+    teacher: Annotated[
+        str | None, Option(metavar="SOURCE", help="Your model: a diffusers folder, a hub name or a MODEL.")
+    ] = None,
+    data: Annotated[
+        str | None, Option(metavar="SOURCE", help="Your images, such as a folder. Alone, they train a teacher.")
+    ] = None,
+    budget: Annotated[str, Option(metavar="TIME", help="How long the run may take: 30m, 2h, 3d.")] = "30m",
+    overrides: Overrides = None,
+) -> None:
+    """Write a config for your model or images, sized for this machine and a time budget."""
+    from ..pipeline.commands.init import init as write_config
+
+    print(write_config(out, teacher, data, budget, overrides or ()))
+
+
+@app.command("config")
+def show_config(config: ConfigName, overrides: Overrides = None) -> None:
+    """Print a config in full, as YAML."""
+    from ..pipeline.config.parsing import load_config
+    from ..pipeline.config.writing import to_yaml
+
+    print(to_yaml(load_config(config, overrides or ())), end="")

@@ -1,0 +1,87 @@
+"""`xyzflow init`: a whole config for a user's teacher or images, which fits this machine and a time budget."""
+
+import logging
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from ...storage.artifacts import Workdir
+from ...storage.disk import explained
+from ..config.adversarial import FineTuningSettings
+from ..config.data import Data
+from ..config.method import TeacherSettings
+from ..config.parsing import NO_PRESET, as_overrides, load_config
+from ..config.schema import Config
+from ..config.writing import comment, to_yaml
+from ..errors import PipelineError
+from ..geometry import why_not_fine_tuned
+from ..job import Job
+from ..runner import check
+from ..stages.teacher import OUTSIDE
+from ..training.losses.table import loss_named
+from .budget import fill_budget, parse_duration
+from .plan import describe_plan, duration
+from .recipe import Recipe, choose_recipe
+from .timing import Timings, probe
+
+log = logging.getLogger(__name__)
+
+
+def init(out: Path, teacher: str | None, data: str | None, budget: str, overrides: Sequence[str] = ()) -> str:
+    """Writes `out`, and returns what to tell the user. Whatever `overrides` set stays as it is."""
+    seconds, out = parse_duration(budget), out.expanduser()
+    if not (teacher or data):
+        raise PipelineError("Give --teacher for a model that you have, --data for images to train one on, or both.")
+    if out.exists():
+        raise PipelineError(f"{out} already exists. Name a new file, or remove that one first.")
+    with explained("write", out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+
+    sources = {"teacher.source": teacher and _anywhere(teacher), "data.source": data and _anywhere(data)}
+    given = [*as_overrides(sources), *overrides]
+    log.info("Looking at %s, and timing this machine.", " and ".join(filter(None, (teacher, data))))
+    recipe = choose_recipe(load_config(NO_PRESET, given), seconds)
+    job, timings = _timed(recipe, given, Workdir(Path("runs", out.stem)))
+    job = fill_budget(job, timings, seconds, overrides, recipe.reasons)
+
+    command = shlex.join(["xyzflow", "run", str(out), "--workdir", str(Path("runs", out.stem))])
+    header = comment(f"Written by `xyzflow init` for a budget of {duration(seconds)} on {recipe.machine}.")
+    header += [*comment("Change any value: `xyzflow plan` estimates the new time. To run it:"), *comment(command), ""]
+    with explained("write", out):
+        out.write_text("\n".join([*header, to_yaml(job.config, recipe.reasons, _unused(job.config))]), encoding="utf-8")
+    return f"{describe_plan(job, timings).text}\n\nWrote {out}. To run it: {command}"
+
+
+def _anywhere(source: str) -> str:
+    """A local path is made absolute, so that the config also serves a worker in another folder."""
+    path = Path(source.rpartition(".py:")[0] + ".py" if ".py:" in source else source).expanduser()
+    return str(Path(source).expanduser().absolute()) if path.exists() else source
+
+
+def _timed(recipe: Recipe, given: Sequence[str], workdir: Workdir) -> tuple[Job, Timings]:
+    """The recipe's job and its speed, with the largest micro-batch that the GPU holds."""
+    for micro_batch in None, 8, 1:
+        chosen = as_overrides(recipe.settings | {"compute.micro_batch": micro_batch})
+        job = Job(load_config(NO_PRESET, [*chosen, *given]), workdir, NO_PRESET)
+        check(job)
+        with suppress(torch.OutOfMemoryError):
+            return job, probe(job)
+    raise PipelineError(
+        "This GPU's memory is too small. Try --set compute.recompute=true, --set generate.batch_size=1, and for a "
+        "diffusers teacher --set student.lora_rank=16."
+    )
+
+
+def _unused(config: Config) -> set[str]:
+    """The keys and sections that have no effect on this config."""
+    unused = {"data"} if config.data == Data() else set()
+    training = TeacherSettings.model_fields.keys() - OUTSIDE if config.teacher.source else OUTSIDE
+    unused |= {f"teacher.{key}" for key in training}
+    patchwise = ("options", "more_schedules", "patch_history", "history_bias", "noise_prefix", "size", "token", "cell")
+    unused |= {f"student.{key}" for key in (patchwise if config.student.fitted else ("lora_rank", "keep_guidance"))}
+    used = {*FineTuningSettings.model_fields, *loss_named(config.adversarial.loss).Settings.model_fields}
+    used = {"steps"} if why_not_fine_tuned(config) else used
+    return unused | {f"adversarial.{key}" for key in type(config.adversarial).model_fields.keys() - used}

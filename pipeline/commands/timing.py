@@ -1,0 +1,150 @@
+"""How fast this machine runs a job: a few steps of the real stages, on a miniature of it."""
+
+import logging
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from ...storage.artifacts import Workdir
+from ...storage.scratch import scratch
+from ..config.parsing import merged
+from ..config.schema import Config
+from ..fitted_student import MIN_TRAJECTORIES
+from ..geometry import space, student_design
+from ..job import Job
+from ..ranks import Ranks
+from ..runner import standings
+from ..stage import Stage, Work
+from ..stage_models import load_teacher, student_parameters
+from ..stages.adversarial import AdversarialStage
+from ..stages.distill import DistillStage
+from ..stages.evaluate import EvaluateStage
+from ..stages.generate import GenerateStage
+from ..stages.teacher import TeacherStage
+from ..tracking import Tracker
+
+CPU_STEP_FLOPS = 1e12
+"""On a CPU, batches shrink until a training step is about this much work."""
+TRAINED = ("teacher", "distill", "adversarial")
+LEAST_SECONDS = 0.5  # of calls behind a timing
+
+
+@dataclass
+class Timings:
+    """Seconds in one process. They hold for any counts of images, trajectories and steps."""
+
+    seconds: dict[str, float] = field(default_factory=dict)  # an image, a trajectory's step, or a training sample
+    memory: dict[str, int] = field(default_factory=dict)  # each stage's peak bytes, on the GPU if there is one
+    shrunk: set[str] = field(default_factory=set)  # the stages that were timed at less than their batch
+    decoding: float = 0.0  # an image
+    features: float = 0.0  # an image, in pretrained features
+
+
+def probe(job: Job) -> Timings:
+    ranks, timings = Ranks(job.config.compute), Timings()
+    small = _miniature(job.config, ranks.device)
+    with scratch() as folder, _quiet():
+        miniature = replace(job, config=small, workdir=Workdir(folder))
+        for name in standings(miniature, "distill") | standings(miniature, "adversarial"):
+            standing = standings(miniature, name)[name]
+            assert standing.artifact is not None
+            if ranks.device.type == "cuda":
+                torch.cuda.reset_peak_memory_stats()
+            with standing.artifact.working(standing.stage.total()):
+                work = Work(standing.artifact, standing.inputs, ranks, Tracker())
+                _measure(standing.stage, work, job.config, folder / f"{name}-model", timings)
+            timings.memory[name] = _peak_memory(ranks.device)
+    if extractor := EvaluateStage(job).pretrained():
+        shape = (4 if ranks.device.type == "cpu" else extractor.batch_size, *space(job.config).image_shape)
+        images = torch.zeros(shape, dtype=torch.uint8, device=ranks.device)
+        timings.features = warm_seconds(torch.no_grad()(lambda: extractor(images).cpu())) / len(images)
+    return timings
+
+
+def warm_seconds(call: Callable[[], object]) -> float:
+    """The seconds of a call after the first. It must end by reading a result, so that a GPU's work is counted."""
+    call()
+    started, calls = time.perf_counter(), 0
+    while not calls or time.perf_counter() - started < LEAST_SECONDS:
+        call()
+        calls += 1
+    return (time.perf_counter() - started) / calls
+
+
+def _measure(stage: Stage, work: Work, full: Config, folder: Path, timings: Timings) -> None:
+    rows = wanted = 1
+    if isinstance(stage, GenerateStage):
+        teacher = load_teacher(stage.config, work.inputs["teacher"]).to(work.ranks.device, work.ranks.dtype)
+        rows, wanted = stage.config.generate.batch_size, min(full.generate.batch_size, full.generate.count)
+        seconds = warm_seconds(lambda: stage.trajectories(teacher, range(rows), work.ranks.device))
+        seconds /= stage.config.generate.steps
+        if (autoencoder := teacher.autoencoder) is not None:
+            latents = torch.zeros(min(rows, 1 if work.ranks.device.type == "cpu" else 8), *teacher.shape)
+            autoencoder.to(work.ranks.device, work.ranks.dtype)
+            timings.decoding = warm_seconds(lambda: autoencoder.decode(latents).cpu()) / len(latents)
+        stage.run(work)
+    elif isinstance(stage, DistillStage | AdversarialStage) or (isinstance(stage, TeacherStage) and stage.total()):
+        objective = stage.objective(work)
+        seconds = warm_seconds(lambda: objective.step(1, objective.batch(1)))
+        objective.model.save(folder)
+        work.artifact.finish(folder)
+        rows, wanted = objective.settings.batch_size, _held_at_once(full, stage.name)
+    else:
+        started = time.perf_counter()
+        stage.run(work)
+        seconds = (time.perf_counter() - started) / max(1, stage.total())
+    timings.seconds[stage.name] = seconds / rows
+    timings.shrunk |= {stage.name} if rows < wanted else set()
+
+
+def _miniature(config: Config, device: torch.device) -> Config:
+    design = student_design(config)
+    sample_flops = 4 * student_parameters(config) * design.grid.patch_tokens * sum(config.student.schedule)
+    most = max(1, int(CPU_STEP_FLOPS / sample_flops)) if device.type == "cpu" else sys.maxsize
+    changes: dict[str, object] = {f"{name}.batch_size": min(most, _held_at_once(config, name)) for name in TRAINED}
+    changes |= {f"{name}.resume_from": None for name in TRAINED}
+    rows, group = min(most, _held_at_once(config, "adversarial")), config.adversarial.norm_group
+    generated = min(
+        max(most, MIN_TRAJECTORIES * config.student.fitted), config.generate.batch_size, config.generate.count
+    )
+    changes |= {
+        "data.limit": min(config.data.limit or sys.maxsize, 8 * most, 256),
+        "generate.count": generated,
+        "generate.batch_size": generated,
+        "generate.steps": max(config.student.schedule),
+        "student.more_schedules": [],
+        "evaluate.schedule": None,
+        "generate.schedules": [],
+        "adversarial.batch_size": rows if rows < group else rows - rows % group,
+        "adversarial.start_step": 0,
+        "adversarial.validation_samples": 8,
+    }
+    if config.student.fitted:
+        changes |= {"generate.count": max(MIN_TRAJECTORIES, generated), "student.init_from": None}
+    return Config.model_validate(merged(config.model_dump(exclude_unset=True), changes))
+
+
+def _held_at_once(config: Config, stage: str) -> int:
+    share = -(-getattr(config, stage).batch_size // config.compute.processes)
+    return min(share, config.compute.micro_batch or share)
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    logging.disable(logging.INFO)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
