@@ -16,6 +16,7 @@ from ..metrics.pretrained import EVAL_MODE
 from ..model_source import finished_stage, reachable, require_images, workdir_of
 from ..reporting.model_card import Measurement, model_card
 from ..reporting.results import RESULTS, Results
+from ..tracking.embedded import import_mlflow
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,7 @@ def _writer(form: str, record: dict[str, Any]) -> Callable[[Model, Path], None]:
 
 
 def _write_mlflow(model: Model, folder: Path) -> None:
+    import_mlflow()
     from ..tracking.logged_model import write_mlflow_files
 
     write_mlflow_files(folder)

@@ -17,8 +17,6 @@ from .neighbours import can_search, distance_to_training
 from .quality import MIN_IMAGES, Target, scores, shuffled
 from .reference import Reference, require_enough
 
-TRAINING_REFERENCE = 50_000
-"""The most training images that serve as a reference."""
 SHOWN = 40  # images in a row's grid
 
 
@@ -67,9 +65,8 @@ class Comparison:
     def save_statistics(self, path: Path, side: int) -> None:
         adm.write_statistics(path, self.target.mean, self.target.cov, self.extractor.fingerprint, side)
 
-    def _against_training(self, training: ImageSet, samples: int) -> None:
-        require_enough("the training data", training.count, 2 * MIN_IMAGES)
-        images = training.first(TRAINING_REFERENCE + samples)
+    def _against_training(self, images: ImageSet, samples: int) -> None:
+        require_enough("the training data", images.count, 2 * MIN_IMAGES)
         features = self._features(images)
         if len(features) >= 2 * samples:
             order = shuffled(len(features))

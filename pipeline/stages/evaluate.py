@@ -12,7 +12,7 @@ from typing import Any
 from ...storage.artifacts import Artifact
 from ...storage.disk import explained
 from ...storage.scratch import scratch
-from ..config.evaluate import BASELINES, FLOOR, ModelName
+from ..config.evaluate import BASELINES, FLOOR, TRAINING_REFERENCE, ModelName
 from ..errors import PipelineError
 from ..geometry import outside_teacher, space, teacher_guidance, why_not_fine_tuned
 from ..metrics import adm
@@ -20,7 +20,7 @@ from ..metrics.baselines import SOLVERS, best_solver, choice_count
 from ..metrics.cache import Cache
 from ..metrics.choice import Examples, examples_in, pretrained_extractor
 from ..metrics.classifier import RECIPE, Classifier, classifier_bytes
-from ..metrics.comparison import TRAINING_REFERENCE, Comparison, mean_square_error
+from ..metrics.comparison import Comparison, mean_square_error
 from ..metrics.evaluated_models import SOURCES, identity, load_evaluated, passes
 from ..metrics.image_sets import ImageSet, open_images, source_images, training_images
 from ..metrics.pretrained import Dinov2, Inception
@@ -42,41 +42,43 @@ class EvaluateStage(Stage):
 
     def needs(self) -> tuple[str, ...]:
         settings = self.config.evaluate
-        stages = {SOURCES[name] for name in self._models()}
-        if self._against_teacher() or self.config.student.fitted:
+        stages = {SOURCES[name] for name in self.models()}
+        if self.against_teacher() or self.config.student.fitted:
             stages.add("teacher")
         # A teacher can be checked against a published reference before a million images are prepared.
-        if not (stages == {"teacher"} and settings.reference and self._pretrained()):
+        if not (stages == {"teacher"} and settings.reference and self.pretrained()):
             stages.add("prepare")
         return tuple(stage for stage in DESCRIPTIONS if stage in stages)
 
     def check(self) -> None:
-        if not self._models():
+        if not self.models():
             if "adversarial" in self.config.evaluate.models:
                 raise PipelineError(
                     "evaluate.models names only the adversarial student, whose stage is skipped. Add one."
                 )
             raise PipelineError("The rows in evaluate.models are for student.network=teacher. Name others.")
-        if taken := [name for name in self.config.evaluate.others if name.casefold() in self._models()]:
+        if taken := [name for name in self.config.evaluate.others if name.casefold() in self.models()]:
             raise PipelineError(f"The name {taken[0]!r} in evaluate.others is taken by another row. Change it.")
         teacher_guidance(self.config)
         for images in self._others():
             require_enough(f"evaluate.others.{images.name}", images.count)
-        reference, pretrained = self._reference(), self._pretrained()
+        reference, pretrained = self._reference(), self.pretrained()
         if isinstance(pretrained, Inception):
             _ = pretrained.network  # a wrong file fails now
         if pretrained is None and self.config.data.source is None and reference and reference.images is None:
             raise PipelineError("The classifier learns from real images. Set data.source, or other evaluate.features.")
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
-        reference, pretrained = self._reference(), self._pretrained()
+        reference, pretrained = self._reference(), self.pretrained()
         own = self.config.evaluate.model_dump(include={"samples", "batch_size", "save_samples"}) | {
-            "models": {name: identity(name, self.config, inputs) for name in self._models()},
+            "models": {name: identity(name, self.config, inputs) for name in self.models()},
             "others": {images.name: images.fingerprint for images in self._others()},
             "features": pretrained.fingerprint if pretrained else f"classifier, recipe {RECIPE}",
             "reference": reference and reference.fingerprint,
         }
-        if self._against_teacher():
+        if reference is None and self.config.evaluate.training_images != TRAINING_REFERENCE:
+            own["training_images"] = self.config.evaluate.training_images
+        if self.against_teacher():
             own["reference"] = identity("teacher", self.config, inputs)
         if self.config.student.fitted:  # every row's error is against it
             own["teacher"] = identity("teacher", self.config, inputs)
@@ -84,23 +86,20 @@ class EvaluateStage(Stage):
         return {"seed": self.config.seed, "prepare": real, **dotted("evaluate", own)}
 
     def total(self) -> int:
-        return self.config.evaluate.samples * len(self._models())
+        return self.config.evaluate.samples * len(self.models())
 
     def disk(self) -> int:
         """The bytes of its results, and of the samples and features that it caches."""
         config, settings, (channels, *sides) = self.config, self.config.evaluate, space(self.config).image_shape
-        reference, pretrained, others = self._reference(), self._pretrained(), self._others()
-        sampled = self.total() + settings.samples * self._against_teacher()
-        scored = sampled + sum(images.count for images in others)
-        scored += reference.images.count if reference and reference.images else 0
-        if config.data.source and "prepare" in self.needs():
-            scored += min(len(open_source(config.data)), settings.samples + (0 if reference else TRAINING_REFERENCE))
+        pretrained, others = self.pretrained(), self._others()
+        sampled = self.total() + settings.samples * self.against_teacher()
+        scored = sampled + self.real_images()
         width = (pretrained or Classifier).width
         cached = sampled * channels * math.prod(sides) + scored * (4 * width + 8)
         if pretrained is None and (examples := self._examples()):
             cached += classifier_bytes(examples.classes)
         saved = self.total() * max(channels, 3) * math.prod(sides) * settings.save_samples
-        published = saved + 8 * width**2 + PICTURE_BYTES * (len(self._models()) + len(others) + 1)
+        published = saved + 8 * width**2 + PICTURE_BYTES * (len(self.models()) + len(others) + 1)
         return cached + 2 * published  # they are copied from a draft
 
     def run(self, work: Work) -> None:
@@ -108,7 +107,7 @@ class EvaluateStage(Stage):
         cache = Cache.of(self.job.workdir, work.artifact)
         training = training_images(work.inputs["prepare"]) if "prepare" in work.inputs else None
         reference = self._reference()
-        if self._against_teacher():
+        if self.against_teacher():
             sampling, images = self._sampling("teacher", work, cache, training, REFERENCE_NOISE)
             sampling.run()
             reference = Reference("the teacher, from other noise", images.fingerprint, images)
@@ -116,7 +115,7 @@ class EvaluateStage(Stage):
         comparison = self._comparison(reference, training, cache, work) if ranks.first else None
 
         sets: list[ImageSet] = []
-        models, taught = self._models(), None
+        models, taught = self.models(), None
         if config.student.fitted and "teacher" not in models:
             sampling, taught = self._sampling("teacher", work, cache, training)
             sampling.run()
@@ -150,7 +149,7 @@ class EvaluateStage(Stage):
             results.notes.insert(0, f"The student was not fine-tuned, since {why}.")
         return f"{results.table()}\n\nPictures and results are in {artifact.folder}\n{listed}"
 
-    def _models(self) -> list[ModelName]:
+    def models(self) -> list[ModelName]:
         """The models asked for, less those that this config lacks. With no tuning, the student is the fitted one."""
         config, lacking = self.config, {"adversarial"} if why_not_fine_tuned(self.config) else set()
         if not config.student.fitted:
@@ -159,14 +158,24 @@ class EvaluateStage(Stage):
             lacking.add("fitted")
         return [name for name in config.evaluate.models if name not in lacking]
 
-    def _against_teacher(self) -> bool:
+    def against_teacher(self) -> bool:
         return self.config.data.source is None and self.config.evaluate.reference is None
+
+    def real_images(self) -> int:
+        """How many images are scored besides the models' samples."""
+        config, settings, reference = self.config, self.config.evaluate, self._reference()
+        count = sum(images.count for images in self._others())
+        count += reference.images.count if reference and reference.images else 0
+        if config.data.source and "prepare" in self.needs():
+            wanted = settings.samples + (0 if reference else settings.training_images)
+            count += min(len(open_source(config.data)), wanted)
+        return count
 
     def _reference(self) -> Reference | None:
         source = self.config.evaluate.reference
         return None if source is None else Reference.open(source, space(self.config).image_shape, self.config.data.pad)
 
-    def _pretrained(self) -> Inception | Dinov2 | None:
+    def pretrained(self) -> Inception | Dinov2 | None:
         shape = space(self.config).image_shape
         return pretrained_extractor(self.config.evaluate.features, shape, self._reference(), self._examples)
 
@@ -207,11 +216,13 @@ class EvaluateStage(Stage):
     def _comparison(
         self, reference: Reference | None, training: ImageSet | None, cache: Cache, work: Work
     ) -> Comparison:
-        extractor = self._pretrained() or cache.classifier(training or reference.images)  # type: ignore[arg-type, union-attr]
-        floor = "reference" if self._against_teacher() else FLOOR
-        samples = self.config.evaluate.samples
-        comparison = Comparison(reference, training, samples, extractor, cache, work.ranks.device, floor)
-        if self._against_teacher():
+        extractor = self.pretrained() or cache.classifier(training or reference.images)  # type: ignore[arg-type, union-attr]
+        floor = "reference" if self.against_teacher() else FLOOR
+        settings = self.config.evaluate
+        if training and not reference:
+            training = training.first(settings.training_images + settings.samples)
+        comparison = Comparison(reference, training, settings.samples, extractor, cache, work.ranks.device, floor)
+        if self.against_teacher():
             comparison.notes.insert(
                 0, "There is no real data, so these metrics measure likeness to the teacher's samples, not quality."
             )

@@ -48,6 +48,8 @@ def _delete_models(store: Embedded, artifact: Artifact) -> None:
         folder = Folder(store.artifacts) / model.artifact_location.removeprefix(root)
         for name in (*manifest.files, *_MLFLOW_FILES):
             folder.remove(name)
+        for wheel in folder.path.glob("wheels/xyzflow-*.whl"):
+            wheel.unlink()
         for path in sorted([folder.path.parent, *folder.path.parent.rglob("*")], reverse=True):
             with suppress(OSError):  # it holds a file of the user's
                 path.rmdir()

@@ -284,7 +284,7 @@ def no_hub(monkeypatch):
 def test_auto_needs_no_download_for_tiny_or_plentiful_grey_images(tmp_path, no_hub, settings):
     stage = EvaluateStage(Job.open("smoke", str(tmp_path), [*settings, "evaluate.models=teacher"]))
     stage.check()
-    assert stage._pretrained() is None
+    assert stage.pretrained() is None
 
 
 @pytest.mark.parametrize("case", ["colour", "few images", "few classes", "no real data"])
