@@ -90,7 +90,7 @@ class EvaluateStage(Stage):
 
     def disk(self) -> int:
         """The bytes of its results, and of the samples and features that it caches."""
-        config, settings, (channels, *sides) = self.config, self.config.evaluate, space(self.config).image_shape
+        settings, (channels, *sides) = self.config.evaluate, space(self.config).image_shape
         pretrained, others = self.pretrained(), self._others()
         sampled = self.total() + settings.samples * self.against_teacher()
         scored = sampled + self.real_images()

@@ -90,7 +90,7 @@ def test_every_kind_of_teacher_gets_a_student_that_suits_it(tmp_path, known_spee
     config, seconds = planned(tmp_path / "a.yaml")
     assert seconds <= 1200 and config.adversarial.steps == 0 and config.distill.steps > 0
     assert (config.student.fitted, config.student.size is not None) == ("UNet" in kind, kind == "plug-in")
-    assert config.generate.guidance == ((1,) if "UNet" in kind else (1.5,))
+    assert config.generate.guidance == ((1.5,) if kind == "patch-wise" else (1,))
 
 
 def test_it_times_the_real_stages_and_its_config_runs(tmp_path, untracked, monkeypatch):
