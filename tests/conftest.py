@@ -55,3 +55,16 @@ def untracked(monkeypatch):
     from xyzflow.pipeline.tracking import Tracker
 
     monkeypatch.setattr(runner, "track", lambda *_: nullcontext(Tracker()))
+
+
+@pytest.fixture
+def perceptual(tmp_path):
+    """The settings of the perceptual loss with Muon, and a small ResNet of random weights."""
+    from transformers import ResNetConfig, ResNetModel
+
+    from xyzflow.pipeline.training.seeding import seeded
+
+    with seeded(0):
+        design = ResNetConfig(embedding_size=4, hidden_sizes=[4, 8, 8], depths=[1, 1, 1], layer_type="basic")
+        ResNetModel(design).save_pretrained(tmp_path / "resnet")
+    return "adversarial.loss=perceptual", f"adversarial.resnet={tmp_path / 'resnet'}", "adversarial.muon_lr=2e-3"

@@ -21,6 +21,7 @@ from ...models.teachers.opening import names_pipeline
 from ..checkpoint_model import kept_model
 from ..errors import USER_ERRORS, PipelineError
 from ..training.losses.base import Loss
+from ..training.losses.table import loss_named
 from .adversarial import Adversarial
 from .schema import Config
 
@@ -61,6 +62,12 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     if _is_fitted(tree := reduce(merged, layers, dict[str, Any]())):
         rates = {"distill.lr": LORA_RATE, "adversarial.lr": LORA_RATE} if value_at(tree, "student.lora_rank") else {}
         layers = [FITTED_DEFAULTS, rates, *map(_without_student, layers[:inherited]), *layers[inherited:]]
+    config = _validated(layers)
+    width = (config.student.size or config.teacher.size).width
+    return _validated([{"adversarial": loss_named(loss).rates_at(width)}, *layers])
+
+
+def _validated(layers: Sequence[dict[str, Any]]) -> Config:
     try:
         return Config.model_validate(reduce(merged, layers, dict[str, Any]()))
     except ValidationError as error:

@@ -220,7 +220,8 @@ class EvaluateStage(Stage):
         floor = "reference" if self.against_teacher() else FLOOR
         settings = self.config.evaluate
         if training and not reference:
-            training = training.first(settings.training_images + settings.samples)
+            floor_images = settings.samples * (settings.samples <= settings.training_images)  # or else its halves serve
+            training = training.first(settings.training_images + floor_images)
         comparison = Comparison(reference, training, settings.samples, extractor, cache, work.ranks.device, floor)
         if self.against_teacher():
             comparison.notes.insert(

@@ -164,7 +164,7 @@ def home(tmp_path_factory):
     from diffusers import AutoencoderKL
 
     home, random = tmp_path_factory.mktemp("keys"), np.random.default_rng(0)
-    for path in (home / source / name / f"{n}.png" for source in "ab" for name in ("cat", "dog") for n in range(8)):
+    for path in (home / source / name / f"{n}.png" for source in "ab" for name in ("cat", "dog") for n in range(9)):
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(random.integers(0, 256, (3, 4, 3), "u1")).save(path)
     shutil.copytree(home / "a", home / "copy of a")

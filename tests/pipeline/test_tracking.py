@@ -164,7 +164,7 @@ def test_a_registered_model_loads_after_the_work_directory_has_moved(job, tmp_pa
     monkeypatch.setenv("MLFLOW_TRACKING_URI", Embedded(moved.workdir).open())
     loaded = mlflow.pyfunc.load_model("models:/student/1")
     assert np.array_equal(loaded.predict([2, 0], params={"seed": 5}), model.sample([2, 0], seed=5))
-    assert np.array_equal(loaded.predict(np.array([1])), model.sample([1]))
+    assert np.array_equal(loaded.predict(np.array([1]), params={"seed": 0}), model.sample([1]))
     assert not job.workdir.folder.exists()
     assert not [path for path in moved.workdir.folder.path.rglob("*") if path.is_symlink() or path.suffix == ".pkl"]
 
@@ -259,7 +259,7 @@ def test_a_server_that_was_down_gets_everything_later_and_no_credentials(job, tm
             assert run.info.status == "FINISHED" and run.info.artifact_uri.startswith("mlflow-artifacts:")
             assert run_of(client, first).info.run_id in run.data.tags["mlflow.note.content"]
             loaded = mlflow.pyfunc.load_model(f"runs:/{run.info.run_id}/distill")
-            assert np.array_equal(loaded.predict([1]), model.sample([1]))
+            assert np.array_equal(loaded.predict([1], params={"seed": 0}), model.sample([1]))
         finally:
             server.terminate()
 

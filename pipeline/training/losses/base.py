@@ -94,6 +94,11 @@ class Loss(ABC):
         return cls(setup)
 
     @classmethod
+    def rates_at(cls, width: int) -> dict[str, float | None]:
+        """`rates`, for a transformer of this width."""
+        return cls.rates
+
+    @classmethod
     def setup_samples(cls, config: Any) -> int:
         """About how many samples' forward passes the loss costs before its first step, for `xyzflow plan`."""
         return int(config.adversarial.validation_samples)

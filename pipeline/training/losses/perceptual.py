@@ -26,6 +26,7 @@ FITTED_ON, FITTED_A_CLASS = 8192, 32  # images behind the target statistics: the
 LEAST_A_CLASS = 8  # with fewer images than this, the classes are pooled
 RESNET_WEIGHT = 1.4  # the two networks' gradients are then about equal
 CHUNK_PIXELS = 2**16
+TUNED_WIDTH = 64  # the rates are for it, and a step of one size changes a wider network more
 
 MEAN_RATE = 0.3  # a running mean that lags behind the student makes it oscillate
 CLASS_RATE = 0.05
@@ -102,6 +103,10 @@ class PerceptualLoss(Loss):
         resnet_fingerprint(settings.resnet)
 
     @classmethod
+    def rates_at(cls, width: int) -> dict[str, float | None]:
+        return {key: float(f"{rate * min(1, TUNED_WIDTH / width):.2g}") for key, rate in cls.rates.items()}
+
+    @classmethod
     def setup_samples(cls, config: Any) -> int:
         images = len(open_source(config.data)) if config.data.source else config.generate.count
         return _fitted_on(images, 1) + _classifier_steps(images) * bool(config.data.source)
@@ -136,8 +141,9 @@ class PerceptualLoss(Loss):
 
     def _features(self, states: Tensor, pixels: Tensor) -> list[Tensor]:
         """The classifier reads the states, even if they are latents, and the ResNet their images."""
-        own = self.classifier(self._shown(states)) if self.classifier else []
-        return own + (self.resnet(pixels.clamp(-1, 1)) if self.resnet else [])
+        with self.ranks.autocast():
+            own = self.classifier(self._shown(states)) if self.classifier else []
+            return [x.float() for x in own + (self.resnet(pixels.clamp(-1, 1)) if self.resnet else [])]
 
     @torch.no_grad()
     def _moments(self, batches: Iterable[tuple[Tensor, Tensor, Tensor]], projected: bool) -> list[Tensor]:

@@ -97,7 +97,7 @@ def test_the_store_holds_the_source_as_webdataset_shards(tmp_path, pets):
     assert (len(shards), store.layout.classes, store.layout.latent_shape) == (3, ("cat", "dog"), None)
     status = artifact_of(stage).status()
     assert (status.state, status.done, status.total) == ("complete", 10, 10)
-    assert stage.summary(artifact_of(stage)) == "10 images in 2 classes."
+    assert stage.summary(artifact_of(stage)) == "10 images in 2 classes. They are stored as 8×8 colour (3 channels)."
     assert grids[0].getpixel((1, 1)) == tuple(everything(store)[0][0, :, 0, 0])
 
 
@@ -155,7 +155,8 @@ def test_one_unreadable_image_is_named_and_counted(tmp_path, pets, vae, shard_si
     os.truncate(pets / "dog/3.png", 60)
     stage = stage_for(tmp_path, pets, autoencoder=vae.path, shard_size=shard_size)
     assert np.bincount(everything(run(stage))[1]).tolist() == [5, 4]
-    assert stage.summary(artifact_of(stage)).startswith("9 images in 2 classes. 1 could not be read: dog/3.png: ")
+    summary = stage.summary(artifact_of(stage))
+    assert summary.startswith("9 images in 2 classes.") and " 1 could not be read: dog/3.png: " in summary
     assert artifact_of(stage).status().state == "complete"
 
 
@@ -238,7 +239,7 @@ def test_data_must_have_a_conditional_teachers_classes(tmp_path, pets, monkeypat
 def test_classes_without_images_show_in_the_summary(tmp_path, pets):
     stage = stage_for(tmp_path, pets, class_names=["bird", "cat", "dog"])
     assert set(everything(run(stage))[1]) == {1, 2}
-    assert stage.summary(artifact_of(stage)) == "10 images in 2 of 3 classes."
+    assert stage.summary(artifact_of(stage)).startswith("10 images in 2 of 3 classes.")
 
 
 def test_what_cannot_work_is_refused_before_any_work(tmp_path, pets):

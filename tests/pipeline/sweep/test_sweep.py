@@ -140,5 +140,5 @@ def test_the_animation_has_a_frame_for_each_step_and_ends_on_the_samples(trained
     animation = Image.open(io.BytesIO(denoising(model, [3, 7], seed=5)))
     assert animation.n_frames == 1 + 14 + 1
     animation.seek(15)
-    expected = picture_grid(enlarged(model.sample([3, 7], seed=5), 64))
+    expected = picture_grid(enlarged(model.sample([3, 7], seed=5), 64), captions=["3", "7"])
     assert animation.convert("RGB").crop((0, 0, *expected.size)).tobytes() == expected.tobytes()

@@ -18,7 +18,6 @@ from xyzflow.pipeline.runner import run_stage, standings
 from xyzflow.pipeline.training.objectives.base import Objective
 from xyzflow.pipeline.training.objectives.fine_tuning import FineTuning
 from xyzflow.pipeline.training.objectives.regression import Regression
-from xyzflow.pipeline.training.seeding import seeded
 from xyzflow.storage.checkpoints import Checkpoints
 from xyzflow.storage.folder import Folder
 
@@ -89,17 +88,6 @@ def test_two_processes_take_over_from_one_and_reach_the_same_weights(trained, st
     expected = forget(trained, stage)
     run_stage(stage, job(trained, f"{stage}.steps={3 if stage == 'adversarial' else 5}"))
     assert_close(launch(stage, job(trained, "compute.processes=2")).path, expected)
-
-
-@pytest.fixture
-def perceptual(tmp_path):
-    """The settings of the perceptual loss with Muon, and a small ResNet of random weights."""
-    from transformers import ResNetConfig, ResNetModel
-
-    with seeded(0):
-        design = ResNetConfig(embedding_size=4, hidden_sizes=[4, 8, 8], depths=[1, 1, 1], layer_type="basic")
-        ResNetModel(design).save_pretrained(tmp_path / "resnet")
-    return "adversarial.loss=perceptual", f"adversarial.resnet={tmp_path / 'resnet'}", "adversarial.muon_lr=2e-3"
 
 
 @pytest.mark.parametrize("loss", ["frechet", "perceptual"])
