@@ -65,7 +65,7 @@ def choose_recipe(config: Config, seconds: float) -> Recipe:
     """`config` holds only what the user gave."""
     ranks, teacher = Ranks(config.compute), outside_teacher(config)
     gpus = torch.cuda.device_count() if ranks.device.type == "cuda" else 0
-    recipe = Recipe(f"{gpus} × {torch.cuda.get_device_name()}" if gpus else f"{torch.get_num_threads()} CPU threads")
+    recipe = Recipe(f"{gpus} × {torch.cuda.get_device_name()}" if gpus else f"{torch.get_num_threads()} × CPU core")
     processes = config.compute.processes if "processes" in config.compute.model_fields_set else max(1, gpus)
     batch = processes * (4 if gpus else 1)  # a CPU gains nothing from large batches
     recipe.settings = {"compute.processes": processes}
@@ -134,7 +134,7 @@ def _new_teacher(recipe: Recipe, config: Config, seconds: float, ranks: Ranks) -
     if channels == 3:
         recipe.reasons["data.flip"] = "Photos can be mirrored. Turn it off wherever left and right matter, as in text."
     recipe.reasons["teacher.size"] = (
-        f"The largest network that suits {len(source):,} images, and gets {LEAST_STEPS:,} steps within the budget."
+        f"The largest network that suits {len(source):,} images, and can be trained within the budget."
     )
 
 

@@ -31,15 +31,15 @@ distill:
   validate_every: 175
   log_every: 10
 adversarial:
-  loss: frechet
-  steps: 110
+  loss: hinge
+  steps: 700  # the validation score first gets worse, and gains from about step 400 on
   batch_size: 32
   norm_group: 8
-  lr: 1.5e-4
+  lr: 1e-4
   warmup_steps: 0
-  start_step: 10
-  checkpoint_every: 55
-  validate_every: 55
+  start_step: 100
+  checkpoint_every: 100
+  validate_every: 100
   validation_samples: 1024
   log_every: 10
 evaluate:
