@@ -1,6 +1,6 @@
-# The two fine-tuning losses, from one regression student.
+# The paper's GAN beside the Fréchet loss, from one regression student.
 rows:
+  teacher: {model: teacher}
   regression: {model: regression}
-  frechet: {adversarial.loss: frechet}
-  hinge, weight 1: {adversarial.loss: hinge, adversarial.weight: 1}
-  hinge, weight 10: {adversarial.loss: hinge, adversarial.weight: 10}
+  hinge: {}
+  frechet: {adversarial: {loss: frechet, steps: 110, start_step: 10, validate_every: 55, lr: 1.5e-4}}
