@@ -111,7 +111,7 @@ def _run(name: str, config: str, workdir: str, overrides: Sequence[str], with_in
         name,
         job,
         (lambda missing: result_of(FLOWS[missing.stage.name], config, workdir, overrides)) if with_inputs else None,
-        lambda missing: f"Run {missing}/xyzflow first, or this again with -p with_inputs=true.",
+        lambda missing: f"Run this again with with_inputs set to true, or first run {', then '.join(missing)}.",
     )
     run = current_run()
     with new_attempt(name, job, run.id) if again else nullcontext():

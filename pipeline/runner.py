@@ -132,17 +132,22 @@ def require_inputs(
     name: str,
     job: Job,
     run: Callable[[Standing], object] | None,
-    advice: Callable[[str], str],
+    advice: Callable[[list[str]], str],
     ranks: Ranks | None = None,
 ) -> None:
-    """Calls `run` on each unfinished stage that `name` builds on. Without `run`, fails with `advice` on the first."""
+    """Calls `run` on each unfinished stage that `name` builds on. Without `run`, fails with `advice` on them all."""
+    missing = []
     for stage in lineage(job, name)[:-1]:
         standing, finished = _look_up(stage, ranks)
-        if finished:
-            continue
-        if run is None:
-            raise PipelineError(f"{name} needs the stage {stage.name}, but {standing.reason()}.\n{advice(stage.name)}")
-        run(standing)
+        if not finished:
+            (run or missing.append)(standing)
+    if not missing:
+        return
+    names = [standing.stage.name for standing in missing]
+    problem = f"{name} needs the stage {names[0]}, but {missing[0].reason()}."
+    if len(names) > 1:
+        problem += f" After that it needs {', '.join(names[1:-1])}{' and ' * (len(names) > 2)}{names[-1]}."
+    raise PipelineError(f"{problem}\n{advice(names)}")
 
 
 def run_stage(
@@ -166,7 +171,9 @@ def run_stage(
         name,
         job,
         (lambda missing: _run(missing, ranks, flow_run, None)) if with_inputs else None,
-        lambda missing: f"Run: {job.command(missing)}\nOr run all that is missing: {job.command(name)} --with-inputs",
+        lambda missing: (
+            f"Run: {job.command(missing[0])}\nOr run all that is missing: {job.command(name)} --with-inputs"
+        ),
         ranks,
     )
     standing, reused = _look_up(STAGES[name](job), ranks, again)
