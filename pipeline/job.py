@@ -3,11 +3,13 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from ..storage.artifacts import Workdir
-from .config.parsing import load_config, parse_yaml
+from .config.parsing import NO_PRESET, load_config, parse_yaml
 from .config.schema import Config
+from .errors import PipelineError
 
 
 @dataclass(frozen=True)
@@ -19,17 +21,28 @@ class Job:
 
     @classmethod
     def open(cls, config: str, workdir: str, overrides: Sequence[str] = ()) -> Self:
+        if "\n" in workdir or "\r" in workdir:  # from a script with Windows line endings, say
+            raise PipelineError(f"The work directory {workdir!r} has a line break in its name. Remove it.")
         return cls(load_config(config, overrides), Workdir(workdir), config, tuple(overrides))
 
-    def arguments(self) -> list[str]:
-        """This job on the command line, after the command's name, without overrides that a later one replaces."""
+    @property
+    def config_name(self) -> str:
+        """The preset, or the file without its folder and ending."""
+        return "config" if self.source == NO_PRESET else Path(self.source).stem
+
+    def changes(self) -> list[str]:
+        """The overrides, without those that a later one replaces."""
         kept: list[str] = []
         for override in self.overrides:
             key, _, text = override.partition("=")
             if not isinstance(parse_yaml(text, key), dict | None):  # these may add to a section, and not replace it
                 kept = [earlier for earlier in kept if not earlier.startswith(f"{key}=")]
             kept.append(override)
-        changes = [word for override in kept for word in ("--set", override)]
+        return kept
+
+    def arguments(self) -> list[str]:
+        """This job on the command line, after the command's name."""
+        changes = [word for override in self.changes() for word in ("--set", override)]
         return [self.source, "--workdir", str(self.workdir.folder), *changes]
 
     def command(self, name: str, *options: str) -> str:

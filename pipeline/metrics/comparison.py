@@ -3,11 +3,11 @@
 from pathlib import Path
 
 import torch
-from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from ...models.autoencoder import from_uint8
 from ..config.evaluate import FLOOR
+from ..reporting.pictures import Samples, captions
 from ..reporting.results import Results, Row
 from . import adm
 from .cache import Cache
@@ -39,7 +39,7 @@ class Comparison:
     ) -> None:
         self.extractor, self.cache, self.device, self.floor_name = extractor, cache, device, floor_name
         self.rows: list[Row] = []
-        self.pictures: dict[str, Tensor] = {}
+        self.pictures: dict[str, Samples] = {}
         self.notes: list[str] = []
         self.floor: Row | None = None
         self.training, self.usual_distance = training, 0.0
@@ -127,10 +127,11 @@ def mean_square_error(images: ImageSet, others: ImageSet) -> float:
     return 1000 * sum(float(mse_loss(from_uint8(one), from_uint8(other))) for one, other in pairs) / images.count
 
 
-def _grid_images(images: ImageSet) -> Tensor:
+def _grid_images(images: ImageSet) -> Samples:
     """The first images, in the order of balanced labels where they allow it, so that columns match across rows."""
     classes = len(images.classes)
     batches, batch_labels = zip(*images.first(SHOWN * min(classes, 10)).batches(), strict=True)
     pixels, labels = torch.cat(batches), torch.cat(batch_labels)
     earlier = (labels[:, None] == labels).tril(-1).sum(1)  # images of the same class before this one
-    return pixels[(earlier * classes + labels).argsort()[:SHOWN]]
+    shown = (earlier * classes + labels).argsort()[:SHOWN]
+    return Samples(pixels[shown], captions(labels[shown].tolist(), images.classes))

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +22,11 @@ from ..errors import PipelineError
 log = logging.getLogger(__name__)
 
 SMALLEST_TILE = 48
+
+
+class Samples(NamedTuple):
+    images: Tensor  # uint8, (N, C, H, W)
+    captions: list[str]  # each image's class, or none
 
 
 @contextmanager

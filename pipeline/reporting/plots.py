@@ -9,15 +9,13 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
-from torch import Tensor
 
-from .pictures import optional_picture, picture_grid
-from .results import Results, Row
+from .pictures import Samples, optional_picture, picture_grid
+from .results import PLOT, SAMPLES, Results, Row
 
-SAMPLES = "samples.png"
-PLOT = "quality-against-time.png"
 MARKERS = "osD^vP"
 MAX_LEGEND = 24
+NARROW = 4.0  # inches
 
 
 class PlotEntry(NamedTuple):
@@ -32,10 +30,10 @@ def grid_path(folder: Path, name: str) -> Path:
     return folder / "grids" / f"{name}.png"
 
 
-def save_pictures(results: Results, pictures: dict[str, Tensor], folder: Path) -> None:
+def save_pictures(results: Results, pictures: dict[str, Samples], folder: Path) -> None:
     (folder / "grids").mkdir(parents=True, exist_ok=True)
-    for name, images in pictures.items():
-        picture_grid(images, 10).save(grid_path(folder, name))
+    for name, (images, captions) in pictures.items():
+        picture_grid(images, 10, captions).save(grid_path(folder, name))
     _save(partial(side_by_side, results, pictures), folder / SAMPLES)
     if any("seconds_per_image" in row.metrics for row in results.rows):
         entries = [_entry(row, row is results.floor) for row in results.all_rows]
@@ -57,15 +55,16 @@ def png(figure: Figure) -> bytes:
     return content.getvalue()
 
 
-def side_by_side(results: Results, pictures: dict[str, Tensor]) -> Figure:
+def side_by_side(results: Results, pictures: dict[str, Samples]) -> Figure:
     rows = results.all_rows
-    small = pictures[rows[0].name].shape[-1] <= 64
-    count, columns, height = (40, 20, 1.0) if small else (8, 8, 1.2)
+    small = pictures[rows[0].name].images.shape[-1] <= 64
+    count, columns, height = (40, 20, 1.15) if small else (8, 8, 1.35)
     figure = Figure((11, 0.5 + height * len(rows)), dpi=110 if small else 180, layout="constrained")
     figure.get_layout_engine().set(rect=(0.03, 0, 0.97, 1))  # type: ignore[union-attr, call-arg]
     _title(figure, results.title, 150)
     for axes, row in zip(figure.subplots(len(rows), squeeze=False)[:, 0], rows, strict=True):
-        axes.imshow(picture_grid(pictures[row.name][:count], columns))
+        images, captions = pictures[row.name]
+        axes.imshow(picture_grid(images[:count], columns, captions[:count]))
         axes.set_axis_off()
         caption = _caption(row, results)
         axes.text(-0.01, 0.5, caption, transform=axes.transAxes, ha="right", va="center", fontsize=9)
@@ -79,9 +78,17 @@ def _caption(row: Row, results: Results) -> str:
     return "\n".join(filter(None, [row.name, cost, quality, "" if error is None else f"error {error:.2f}"]))
 
 
-def quality_against_time(entries: Sequence[PlotEntry], distance: str, title: str = "", conditions: str = "") -> Figure:
+def narrow_figure(height: float, labels: int) -> Figure:
+    """A figure for a phone's width, with room below the plots for a legend of one column."""
+    return Figure((NARROW, height + 0.2 * labels), dpi=180, layout="constrained")
+
+
+def quality_against_time(
+    entries: Sequence[PlotEntry], distance: str, title: str = "", conditions: str = "", narrow: bool = False
+) -> Figure:
     """The plot of an evaluation and of a study. An entry that has no time is a horizontal line."""
-    figure = Figure((10, 5.2), dpi=110, layout="constrained")
+    labels = [entry.label for entry in entries[:MAX_LEGEND]]
+    figure = narrow_figure(3.4, len(labels)) if narrow else Figure((10, 5.2), dpi=110, layout="constrained")
     _title(figure, title, 130)
     axes, marks = figure.subplots(), list[Any]()
     for number, entry in enumerate(entries):
@@ -94,10 +101,11 @@ def quality_against_time(entries: Sequence[PlotEntry], distance: str, title: str
             marks.append(axes.errorbar(*point, fmt=marker, color=colour, markersize=8, capsize=3))
     axes.set(xscale="log", xlabel=f"seconds per image\n{conditions}".strip(), ylabel=f"{distance} (lower is better)")
     axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter=NullFormatter())
+    axes.tick_params("x", labelrotation=45 if narrow else 0)
     axes.margins(0.12)
     axes.grid(alpha=0.3)
     axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
-    add_legend(figure, marks[:MAX_LEGEND], [entry.label for entry in entries[:MAX_LEGEND]], "outside right center")
+    add_legend(figure, marks[:MAX_LEGEND], labels, "outside lower center" if narrow else "outside right center")
     return figure
 
 

@@ -12,6 +12,8 @@ from ..errors import PipelineError
 
 VERSION = 1
 RESULTS = "results.json"
+SAMPLES = "samples.png"
+PLOT = "quality-against-time.png"
 COLUMNS = 100
 
 METRICS = {
@@ -75,8 +77,8 @@ class Results:
                 values = map(row.metrics.get, METRICS)
                 writer.writerow([row.name, row.samples, row.steps, *values, self.extractor, self.reference])
 
-    def table(self) -> str:
-        """The table as plain text, 100 columns wide at most."""
+    def grid(self) -> list[tuple[str, ...]]:
+        """The table's text, headings first."""
         rows = self.all_rows
         columns = [["images", *(f"{row.samples:,}" for row in rows)]]
         if any(row.steps for row in rows):
@@ -86,13 +88,19 @@ class Results:
                 cells = (form.format(row.metrics[metric]) if metric in row.metrics else "-" for row in rows)
                 columns.append([heading.format(distance=self.distance), *cells])
         names = ["model", *(f"{row.name} (floor)" if row is self.floor else row.name for row in rows)]
-        grid = list(zip(names, *columns, strict=True))
+        return list(zip(names, *columns, strict=True))
+
+    def all_notes(self) -> list[str]:
+        notes = [*self.notes, *[ERROR_NOTE] * any("teacher_error" in row.metrics for row in self.all_rows)]
+        return notes + ([f"Timed on {self.timing}."] if self.timing else [])
+
+    def table(self) -> str:
+        """The table as plain text, 100 columns wide at most."""
+        grid = self.grid()
         lines = aligned(grid) if len(aligned(grid)[0]) <= COLUMNS else aligned(grid, " ")
         if len(lines[0]) > COLUMNS:  # the last columns go below
             lines = [*aligned([row[:-3] for row in grid], " "), "", *aligned([(row[0], *row[-3:]) for row in grid])]
-        notes = [*self.notes, *[ERROR_NOTE] * any("teacher_error" in row.metrics for row in rows)]
-        notes += [f"Timed on {self.timing}."] if self.timing else []
-        wrapped = (textwrap.fill(text, COLUMNS) for text in notes)
+        wrapped = (textwrap.fill(text, COLUMNS) for text in self.all_notes())
         return "\n".join([textwrap.fill(self.title, COLUMNS), "", *lines, "", *wrapped])
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from ...storage.artifacts import Artifact
 from ...storage.disk import explained
+from ...storage.folder import Folder
 from ...storage.scratch import scratch
 from ..config.evaluate import BASELINES, FLOOR, TRAINING_REFERENCE, ModelName
 from ..errors import PipelineError
@@ -26,6 +27,7 @@ from ..metrics.image_sets import ImageSet, open_images, source_images, training_
 from ..metrics.pretrained import Dinov2, Inception
 from ..metrics.reference import Reference, require_enough
 from ..metrics.sampling import SamplingRun, read_samples
+from ..reporting.overview import Overview
 from ..reporting.results import COLUMNS, RESULTS, Results
 from ..sources import open_source
 from ..stage import Inputs, Stage, Work, content, dotted
@@ -147,7 +149,8 @@ class EvaluateStage(Stage):
         listed = textwrap.fill(files, COLUMNS, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
         if "adversarial" in self.config.evaluate.models and (why := why_not_fine_tuned(self.config)):
             results.notes.insert(0, f"The student was not fine-tuned, since {why}.")
-        return f"{results.table()}\n\nPictures and results are in {artifact.folder}\n{listed}"
+        verdict = textwrap.fill(Overview.of_evaluation(results, artifact.folder).verdict, COLUMNS)
+        return f"{results.table()}\n\n{verdict}\n\nPictures and results are in {artifact.folder}\n{listed}"
 
     def models(self) -> list[ModelName]:
         """The models asked for, less those that this config lacks. With no tuning, the student is the fitted one."""
@@ -230,9 +233,7 @@ class EvaluateStage(Stage):
         return comparison
 
     def _publish(self, comparison: Comparison, results: Results, sets: list[ImageSet], work: Work) -> None:
-        from PIL import Image
-
-        from ..reporting.plots import PLOT, SAMPLES, grid_path, save_pictures
+        from ..reporting.plots import grid_path, save_pictures
 
         with _draft(work.artifact) as folder:
             with explained("write", folder):
@@ -245,10 +246,8 @@ class EvaluateStage(Stage):
             shared = {"extractor": results.extractor, "distance": results.distance, "reference": results.reference}
             for row in results.all_rows:
                 parameters = {"model": row.name, "samples": row.samples, "steps": row.steps, **shared}
-                work.tracker.child(row.name, parameters, row.metrics, [grid_path(folder, row.name)])
-            for path in filter(Path.exists, (folder / SAMPLES, folder / PLOT)):
-                with Image.open(path) as picture:
-                    work.tracker.image(path.stem, picture.convert("RGB"))
+                work.tracker.child(row.name, parameters, row.metrics, grid_path(folder, row.name).read_bytes())
+            work.tracker.overview(Overview.of_evaluation(results, Folder(folder)))
             for name in RESULTS, "results.csv":
                 work.tracker.file(folder / name)
             work.artifact.finish(folder, uses=comparison.cache.uses)

@@ -1,6 +1,8 @@
 """Reads a finished cell's metrics and samples, and runs its probes."""
 
+import json
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -8,15 +10,17 @@ import torch
 from ...models.model import Model
 from ...models.noise import balanced_labels, starting_noise
 from ...models.probes import probe
+from ...storage.errors import StorageError
 from ..metrics.cache import Cache
 from ..metrics.evaluated_models import SOURCES, identity, load_evaluated
 from ..ranks import Ranks
-from ..reporting.results import RESULTS, Results
+from ..reporting.results import RESULTS, Results, Row
 from ..runner import standings
 from .cells import Cell
 
 log = logging.getLogger(__name__)
 
+PROTOCOL = ("seed", "prepare", "evaluate.samples", "evaluate.features", "evaluate.reference")
 CONTEXTS, REPEATS = 100, 8
 """Each patch is probed after this many different starts of the image, and sampled so many times after each."""
 
@@ -46,6 +50,21 @@ def read_cell(cell: Cell, probed: bool) -> CellResult:
     probes = _probes(cell) if probed else {}
     by_patch = {f"{name}/patch {p}": x for name, xs in probes.items() for p, x in enumerate(xs, 1)}
     return CellResult(artifact.key, results, row.steps, row.metrics | errors | by_patch, samples, probes)
+
+
+def scored_teacher(cell: Cell) -> Row | None:
+    """The row of the cell's teacher in an evaluation with the cell's features, reference and number of samples."""
+    standing, own = standings(cell.job, "teacher").get("teacher"), standings(cell.job)["evaluate"].artifact
+    if not (own and standing and standing.artifact and standing.finished):
+        return None
+    wanted = json.loads(json.dumps(identity("teacher", cell.job.config, {"teacher": standing.artifact})))
+    for other in cell.job.workdir.artifacts("evaluate"):
+        alike = all(other.settings.get(key) == own.settings.get(key) for key in PROTOCOL)
+        if alike and other.settings["evaluate.models"].get("teacher") == wanted and other.complete:
+            with suppress(StorageError):  # a damaged evaluation of another run must not fail this cell
+                other.check()
+                return Results.from_json(other.folder.read_json(RESULTS)).rows[0]
+    return None
 
 
 def cell_model(cell: Cell) -> Model | None:

@@ -10,8 +10,9 @@ from itertools import chain
 from pathlib import Path
 
 from ..metrics.evaluated_models import STUDENTS
-from ..reporting.results import ERROR_NOTE, METRICS, aligned
-from .cell_results import CellResult
+from ..reporting.overview import best_of, verdict
+from ..reporting.results import ERROR_NOTE, METRICS, Row, aligned
+from .cell_results import CellResult, scored_teacher
 from .cells import Cell, Sweep
 from .definition import StudyRow
 
@@ -23,6 +24,12 @@ BRIEF = ("frechet_distance", "recall", "class_accuracy", "rollout_error", "teach
 def spread(values: list[float]) -> tuple[float, float | None]:
     """The mean, and the standard deviation if there are several."""
     return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None
+
+
+def _mean_row(name: str, seeds: list[Row]) -> Row:
+    shared = [metric for metric in seeds[0].metrics if all(metric in row.metrics for row in seeds)]
+    means = {metric: statistics.fmean(row.metrics[metric] for row in seeds) for metric in shared}
+    return Row(name, seeds[0].samples, seeds[0].steps, means)
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,11 @@ class Line:
 
     def mean(self, metric: str) -> float:
         return statistics.fmean(self.values(metric))
+
+    def means(self) -> Row:
+        return _mean_row(
+            self.row.name, [Row("", it.results.rows[0].samples, it.steps, it.metrics) for it in self.finished]
+        )
 
     def shown(self, metric: str, form: str) -> str:
         if not (values := self.values(metric)):
@@ -62,6 +74,30 @@ class Summary:
     @property
     def distance(self) -> str:
         return "FID" if {result.results.distance for result in self.finished.values()} == {"FID"} else "FD"
+
+    @cached_property
+    def best(self) -> Line | None:
+        """The row with the least mean distance that is not a teacher's. None if the rows cannot be compared."""
+        rivals = {line.row.name: line for line in self.lines if line.cells[0].model != "teacher"}
+        best = best_of(line.means() for line in rivals.values())
+        return rivals[best.name] if best and self._comparable else None
+
+    @cached_property
+    def teacher(self) -> Row | None:
+        """The best row's teacher, over the same seeds: from the study's own rows, or from an earlier evaluation."""
+        seeds = [scored_teacher(cell) for cell in self.best.cells] if self.best else []
+        return _mean_row("teacher", list(filter(None, seeds))) if seeds and all(seeds) else None
+
+    def verdict(self) -> str:
+        if self.best is None:
+            return "" if self._comparable else "No row is best, since they were not all scored in the same way."
+        unscored = " The teacher has no score yet: add a row with model: teacher." * (not self.teacher)
+        return verdict(self.best.means(), self.teacher, self.distance) + unscored
+
+    @property
+    def _comparable(self) -> bool:
+        """Whether all rows share their features, reference and sample count."""
+        return all(len(names) == len(self.lines) for names in self._protocols.values())
 
     def grid(self, metrics: Iterable[str] = COLUMNS) -> list[list[str]]:
         """The table's text, headings first."""
@@ -129,7 +165,7 @@ class Summary:
         grids = self.grid(BRIEF), self.probe_grid(), self.budget_grid()
         parts = ["\n".join(aligned(grid)) for grid in grids if grid[1:]]
         failed = [f"{name} failed: {why}" for name, why in self.failures.items()]
-        return "\n\n".join([*parts, "\n".join(self.notes() + failed)])
+        return "\n\n".join(filter(None, [*parts, self.verdict(), "\n".join(self.notes() + failed)]))
 
     def save(self, folder: Path) -> None:
         metrics = list(dict.fromkeys(name for it in self.finished.values() for name in it.metrics))

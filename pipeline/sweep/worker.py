@@ -10,12 +10,13 @@ from ...storage.leases import in_turn
 from ...storage.scratch import scratch
 from ..errors import USER_ERRORS, PipelineError
 from ..job import Job
+from ..reporting.overview import Overview
 from ..runner import lineage, standings
 from ..tracking import FlowRun, Tracker, track
 from ..tracking.redaction import redacted
 from .cell_results import CellResult, read_cell
 from .cells import Cell, Sweep
-from .page import PAGE, save_report
+from .page import PAGE, overview, save_report
 from .summary import Summary
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class Worker:
         self.sweep, self.launch, self.artifact = sweep, launch, sweep.artifact()
         self.finished: dict[str, CellResult] = {}
         self.failures: dict[str, str] = {}
+        self.overview: Overview | None = None  # once every cell has ended
         self._broken: dict[str, Exception] = {}  # by artifact, so that the cells which share one try it once
 
     def run(self, flow_run: FlowRun | None = None) -> str:
@@ -108,16 +110,16 @@ class Worker:
                 return
             facts = {"row": cell.row.name, "model": cell.model, "seed": cell.job.config.seed, "steps": result.steps}
             facts |= {"extractor": result.results.extractor, "evaluation": result.evaluation}
-            with scratch() as folder:
-                (picture := folder / "samples.png").write_bytes(result.samples)
-                tracker.child(cell.name, facts | cell.row.settings, result.metrics, [picture])
+            tracker.child(cell.name, facts | cell.row.settings, result.metrics, result.samples)
             done = sum(name.startswith("tracked: ") for name in self.artifact.info | {key: None})
             self.artifact.update(done, **{key: result.evaluation})
 
     def _publish(self, summary: Summary, tracker: Tracker) -> None:
+        self.overview = overview(summary)
         with scratch() as folder, in_turn(self.artifact.folder, "record"):
             if self.failures and self.artifact.complete:  # the whole report, which is there, is the better one
                 return
+            tracker.overview(self.overview, len(self.finished))
             save_report(summary, folder)
             for path in folder.iterdir():
                 tracker.file(path)

@@ -10,7 +10,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ...storage.artifacts import WORK, Artifact, Workdir
 from ...storage.leases import Lease
@@ -19,7 +19,7 @@ from .outbox import RUN, STATUS, Outbox
 from .places import experiment_name
 from .redaction import redacted
 from .sender import StageSender, connect, connected
-from .tracker import Recorder, Tracker
+from .tracker import FlowRun, Recorder, Tracker
 
 if TYPE_CHECKING:  # the MLflow UI imports this package, and needs no torch
     from ..job import Job
@@ -27,13 +27,6 @@ if TYPE_CHECKING:  # the MLflow UI imports this package, and needs no torch
 __all__ = ["FlowRun", "Tracker", "connect", "forget", "log_benchmark", "send_pending", "track"]
 
 log = logging.getLogger(__name__)
-
-
-class FlowRun(NamedTuple):
-    """The Prefect run that a stage belongs to."""
-
-    id: str
-    url: str | None
 
 
 @contextmanager

@@ -5,11 +5,11 @@ import io
 import logging
 import re
 import secrets
-import textwrap
 from base64 import b64decode
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 from mlflow import MlflowClient, entities
 from mlflow.entities import Metric, Param, RunTag
@@ -18,16 +18,21 @@ from PIL import Image
 
 from ...storage.artifacts import Artifact
 from ...storage.scratch import scratch
+from ..reporting.markdown import verbatim
+from .links import run_page
 from .logged_model import log_model
 from .moved import experiment_location
-from .outbox import IDENTITY, RUN, STATUS, Event, identity
+from .naming import NAME
+from .outbox import EXPERIMENT_ID, IDENTITY, RUN, STATUS, Event, identity
 from .redaction import redacted
 
 log = logging.getLogger(__name__)
 
-SENDER, ERROR = "mlflow.xyzflow.sender", "error"
+SENDER, ERROR, BEST = "mlflow.xyzflow.sender", "error", "best_model"
 PARENT, NOTE, SOURCE = "mlflow.parentRunId", "mlflow.note.content", "mlflow.source.name"
 LONGEST_VALUE = 5000
+INHERITED = (SOURCE, "config", "workdir", "overrides", "mlflow.user")  # the tags that a nested run shares
+_RULE = "\n\n---\n\n"  # in a description, below the overview
 _FAILURE = "\n\n**Failed**\n\n"
 
 
@@ -68,10 +73,10 @@ class Run:
             experiment = experiment_id(self.client, experiment_name)
             run = self._search(experiment, IDENTITY, self.identity) or self.client.create_run(
                 experiment,
-                run_name=f"{self.artifact.settings.get('study', self.artifact.stage)} {self.artifact.key}",
+                run_name=self.artifact.info.get(NAME, self.artifact.stage),
                 tags={IDENTITY: self.identity, "stage": self.artifact.stage, "mlflow.user": getpass.getuser()},
             )
-            self.artifact.update(None, **{RUN: run.info.run_id})
+            self.artifact.update(None, **{RUN: run.info.run_id, EXPERIMENT_ID: run.info.experiment_id})
         return run
 
     def _get(self, run_id: str) -> entities.Run | None:
@@ -88,6 +93,7 @@ class Run:
 
     def _on_start(self, event: Event) -> None:
         tags = {SOURCE: event["source"], "config": event["source"], NOTE: self._note(event)}
+        tags |= {name: value[:LONGEST_VALUE] for name, value in event.get("tags", {}).items()}
         if event["flow_id"]:
             tags["prefect.flow_run"] = event["flow_id"]
         new = [
@@ -102,14 +108,14 @@ class Run:
 
     def _note(self, event: Event) -> str:
         links = [
-            f"[{stage}](#/experiments/{self.experiment}/runs/{run.info.run_id})"
+            f"[{stage}]({run_page(self.experiment, run.info.run_id)})"
             for stage, name in event["inputs"].items()
             if (run := self._search(self.experiment, IDENTITY, name))
         ]
         parts = [f"Inputs: {', '.join(links)}"] if links else []
         if event["flow_url"]:
             parts.append(f"[Prefect run]({event['flow_url']})")
-        return "\n\n".join([*parts, _verbatim(event["command"])])
+        return "\n\n".join([*parts, verbatim(event["command"])])
 
     def _on_metrics(self, batch: Event) -> None:
         new = []
@@ -125,11 +131,28 @@ class Run:
 
     def _on_image(self, event: Event) -> None:
         key, step = _key(event["name"]).replace(":", "_"), event["step"]
-        stem = f"images/{key.replace('/', '~')}+step+{step}+"
+        name = key.replace("/", "~")
+        stem = f"images/{name}+step+{step}+"
         paths = [file.path for file in self.client.list_artifacts(self.id, "images")]
+        image = Image.open(io.BytesIO(b64decode(event["png"])))
         if not any(path.startswith(stem) and path.endswith(".webp") for path in paths):  # the thumbnail is written last
-            image = Image.open(io.BytesIO(b64decode(event["png"])))
             self.client.log_image(self.id, image, key=key, step=step, timestamp=event["time"], synchronous=True)
+        # The latest also keeps one name, for the run's first page and for Compare.
+        self.client.log_image(self.id, image, f"{name}.png")
+        picture = f"![{name}](get-artifact?{urlencode({'path': f'{name}.png', 'run_uuid': self.id})})"
+        if picture not in (note := self._description()):
+            self.client.set_tag(self.id, NOTE, f"{note}\n\n{picture}")
+
+    def _on_overview(self, event: Event) -> None:
+        kept: list[str] = []
+        for paragraph in event["paragraphs"]:  # a large study's table is too long for a tag
+            kept += [paragraph] * (len("".join(kept)) + len(paragraph) < LONGEST_VALUE - 1000)
+        self.client.set_tag(self.id, NOTE, "\n\n".join(kept) + _RULE + self._description().rpartition(_RULE)[2])
+        if event["best"]:
+            self.client.set_tag(self.id, BEST, event["best"][:LONGEST_VALUE])
+
+    def _description(self) -> str:
+        return self.client.get_run(self.id).data.tags.get(NOTE, "").partition(_FAILURE)[0]
 
     def _on_files(self, event: Event, run_id: str | None = None) -> None:
         with scratch() as directory:
@@ -143,9 +166,7 @@ class Run:
             if earlier.info.run_name == event["name"]:
                 self.client.delete_run(earlier.info.run_id)
         inherited = self.client.get_run(self.id).data.tags
-        tags = {PARENT: self.id} | {
-            name: inherited[name] for name in (SOURCE, "config", "mlflow.user") if name in inherited
-        }
+        tags = {PARENT: self.id} | {name: inherited[name] for name in INHERITED if name in inherited}
         child = self.client.create_run(self.experiment, event["time"], tags, event["name"]).info.run_id
         metrics = [Metric(_key(name), value, event["time"], 0) for name, value in event["values"].items()]
         self.client.log_batch(child, metrics, _parameters(event["parameters"]))
@@ -159,8 +180,8 @@ class Run:
         if status == "FINISHED":
             log_model(self.client, self.id, self.experiment, self.artifact)
         if cause := event["cause"]:
-            note = self.client.get_run(self.id).data.tags.get(NOTE, "").partition(_FAILURE)[0]
-            tags = [RunTag(ERROR, cause[:LONGEST_VALUE]), RunTag(NOTE, note + _FAILURE + _verbatim(cause))]
+            note = self._description()
+            tags = [RunTag(ERROR, cause[:LONGEST_VALUE]), RunTag(NOTE, note + _FAILURE + verbatim(cause))]
             self.client.log_batch(self.id, tags=tags)
         self.client.set_terminated(self.id, status, event["time"])
         self.artifact.update(None, **{STATUS: status})
@@ -199,8 +220,3 @@ def _key(name: str) -> str:
 def _parameters(values: dict[str, str]) -> list[Param]:
     """A long value is cut. The config artifact has all of it."""
     return [Param(key, value[:LONGEST_VALUE]) for key, value in {_key(k): v for k, v in values.items()}.items()]
-
-
-def _verbatim(text: str) -> str:
-    """The text as an indented Markdown code block, which no content can close."""
-    return textwrap.indent(text[:1500], "    ")

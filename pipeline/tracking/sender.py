@@ -121,9 +121,16 @@ def connect(workdir: Workdir) -> str:
 
 
 @contextmanager
-def collecting(workdir: Workdir) -> Iterator[None]:
-    """For `xyzflow up`: holds the embedded store during the block, and sends it the records of every machine."""
+def collecting(workdir: Workdir) -> Iterator[str]:
+    """For `xyzflow up`: holds the embedded store during the block, and sends it the records of every machine.
+
+    Yields the id of the experiment that they go to.
+    """
     import_mlflow()
+    from mlflow import MlflowClient
+
+    from .mlflow_run import experiment_id
+
     sender, ended = Sender(workdir, None), threading.Event()
 
     def rounds() -> None:
@@ -135,10 +142,11 @@ def collecting(workdir: Workdir) -> Iterator[None]:
 
     with Writer(sender.store).taking_over():
         sender.uri = sender.store.open()
+        experiment = experiment_id(MlflowClient(sender.uri), experiment_name())
         thread = threading.Thread(target=rounds, name="mlflow sender", daemon=True)
         thread.start()
         try:
-            yield
+            yield experiment
         finally:
             ended.set()
             thread.join(INTERRUPT_TIMEOUT)

@@ -4,20 +4,33 @@ from __future__ import annotations
 
 import io
 import json
+import re
+import shlex
 from base64 import b64encode
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from PIL.Image import Image
 from ruamel.yaml import YAML
 
 from ...storage.artifacts import Artifact
+from ..reporting.overview import Overview
+from ..reporting.results import SAMPLES
+from .naming import leaves, name_artifact
 from .outbox import Outbox, identity
 from .redaction import redacted
 
 if TYPE_CHECKING:
     from ..job import Job
+
+
+class FlowRun(NamedTuple):
+    """The Prefect run that a stage belongs to."""
+
+    id: str
+    url: str | None
+    typed_name: str | None = None  # if the user named it
 
 
 class Tracker:
@@ -30,8 +43,11 @@ class Tracker:
 
     def file(self, path: Path) -> None: ...
 
-    def child(self, name: str, parameters: Mapping[str, object], metrics: dict[str, float], files: list[Path]) -> None:
-        """Records an evaluated model as a nested run."""
+    def child(self, name: str, parameters: Mapping[str, object], metrics: dict[str, float], samples: bytes) -> None:
+        """Records an evaluated model as a nested run. `samples` is a PNG."""
+
+    def overview(self, overview: Overview, step: int = 0) -> None:
+        """Records which model won. One at a later step replaces it."""
 
 
 class Recorder(Tracker):
@@ -40,22 +56,23 @@ class Recorder(Tracker):
     def __init__(self, outbox: Outbox) -> None:
         self._outbox = outbox
 
-    def start(
-        self, job: Job, inputs: dict[str, Artifact], flow_run: tuple[str, str | None] | None, options: Sequence[str]
-    ) -> None:
+    def start(self, job: Job, inputs: dict[str, Artifact], flow_run: FlowRun | None, options: Sequence[str]) -> None:
         config, writer = io.StringIO(), YAML(pure=True)
         writer.width = 1 << 20  # a credential folded over two lines would not be recognised
         writer.dump(job.config.model_dump(mode="json"), config)
-        artifact, (flow_id, flow_url) = self._outbox.artifact, flow_run or (None, None)
+        artifact = self._outbox.artifact
+        name_artifact(job, artifact, inputs.values(), flow_run and flow_run.typed_name)
+        tags = {"workdir": str(job.workdir), "overrides": shlex.join(job.changes())}
         self._save(
             "start",
-            parameters=dict(_flat(artifact.settings)),
+            parameters=_settings(artifact),
             config=redacted(config.getvalue()),
-            source=redacted(Path(job.source).stem),
+            source=redacted(job.config_name),
             command=redacted(job.command(artifact.stage, *options)),
+            tags={name: redacted(value) for name, value in tags.items() if value},
             inputs={stage: identity(source) for stage, source in inputs.items()},
-            flow_id=flow_id,
-            flow_url=flow_url and redacted(flow_url),
+            flow_id=flow_run and flow_run.id,
+            flow_url=flow_run and flow_run.url and redacted(flow_run.url),
         )
 
     def metrics(self, values: dict[str, float], step: int = 0) -> None:
@@ -64,15 +81,21 @@ class Recorder(Tracker):
     def image(self, name: str, image: Image, step: int = 0) -> None:
         png = io.BytesIO()
         image.save(png, "PNG")
-        self._save("image", name=name, step=int(step), png=b64encode(png.getvalue()).decode())
+        self._save("image", name=name, step=int(step), png=_encoded(png.getvalue()))
 
     def file(self, path: Path) -> None:
-        self._save("files", files=_encoded([path]))
+        self._save("files", files={path.name: _encoded(path.read_bytes())})
 
-    def child(self, name: str, parameters: Mapping[str, object], metrics: dict[str, float], files: list[Path]) -> None:
-        self._save(
-            "child", name=name, parameters=dict(_flat(parameters)), values=_floats(metrics), files=_encoded(files)
-        )
+    def child(self, name: str, parameters: Mapping[str, object], metrics: dict[str, float], samples: bytes) -> None:
+        files = {SAMPLES: _encoded(samples)}  # MLflow's Compare shows only files of one name
+        self._save("child", name=redacted(name), parameters=_flat(parameters), values=_floats(metrics), files=files)
+
+    def overview(self, overview: Overview, step: int = 0) -> None:
+        self.metrics(overview.metrics(), step)
+        for name, png in overview.pictures.items():
+            self._outbox.add("image", name=name, step=step, png=_encoded(png))
+        best = overview.best and redacted(overview.best.name)
+        self._save("overview", best=best, paragraphs=overview.markdown(redacted))
 
     def end(self, status: str, cause: str = "") -> None:
         self._save("end", status=status, cause=redacted(cause))
@@ -86,14 +109,24 @@ def _floats(values: Mapping[str, float]) -> dict[str, float]:
     return {name: float(value) for name, value in values.items()}
 
 
-def _encoded(paths: list[Path]) -> dict[str, str]:
-    return {path.name: b64encode(path.read_bytes()).decode() for path in paths}
+def _encoded(content: bytes) -> str:
+    return b64encode(content).decode()
 
 
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in values.items():
-        if isinstance(value, dict) and value:
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            text = json.dumps(value) if isinstance(value, list | tuple) else str(value)
-            yield f"{prefix}{name}", redacted(text)
+def _settings(artifact: Artifact) -> dict[str, str]:
+    """The settings that tell a reader something. MLflow prints them all above each picture, which they can crowd out.
+
+    So those that are unset and the digests of inputs are left to the manifest, and of the models only the names stay.
+    """
+    settings = dict(artifact.settings)
+    if "evaluate.models" in settings:
+        settings["evaluate.models"] = list(settings["evaluate.models"])
+    telling = {key: value for key, value in leaves(settings) if value not in (None, [], {})}
+    return {key: text for key, text in _flat(telling).items() if not re.fullmatch("[0-9a-f]{64}", text)}
+
+
+def _flat(values: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        key: redacted(json.dumps(value) if isinstance(value, list | tuple) else str(value))
+        for key, value in leaves(values)
+    }

@@ -97,11 +97,11 @@ def test_a_run_has_parameters_config_curves_pictures_and_links(job, tmp_path):
 
     client = client_of(job)
     run = run_of(client, student)
-    assert (run.info.status, run.info.run_name) == ("FINISHED", f"distill {student.key}")
+    assert (run.info.status, run.info.run_name) == ("FINISHED", "distill smoke")
     assert run.data.params == {"distill.lr": "0.001", "size.width": "32", "long": "x" * 5000}
     assert run.data.metrics == {"loss": 0.5, "precision_3 _k_3_": 0.25}
     note = run.data.tags["mlflow.note.content"]
-    assert f"/runs/{run_of(client, teacher).info.run_id})" in note and "/runs/flow-run/abc)" in note
+    assert f"/runs/{run_of(client, teacher).info.run_id}?" in note and "/runs/flow-run/abc)" in note
     files = tmp_path / "files"
     files.mkdir()
     client.download_artifacts(run.info.run_id, "", str(files))
@@ -142,13 +142,13 @@ def test_evaluated_models_are_child_runs_once_each(job, tmp_path):
     for distance in (9.0, 4.0):
         with stage(job, artifact) as tracker:
             for name in ("teacher", "student"):
-                tracker.child(name, {"schedule": [5, 4]}, {"distance": distance}, [tmp_path / "grid.png"])
+                tracker.child(name, {"schedule": [5, 4]}, {"distance": distance}, (tmp_path / "grid.png").read_bytes())
     parent = run_of(client, artifact).info.run_id
     children = [run for run in all_runs(client) if run.data.tags.get("mlflow.parentRunId") == parent]
     assert sorted(run.info.run_name for run in children) == ["student", "teacher"]
     for run in children:
         assert (run.data.metrics, run.data.params) == ({"distance": 4.0}, {"schedule": "[5, 4]"})
-        assert [file.path for file in client.list_artifacts(run.info.run_id)] == ["grid.png"]
+        assert [file.path for file in client.list_artifacts(run.info.run_id)] == ["samples.png"]
 
 
 def test_a_registered_model_loads_after_the_work_directory_has_moved(job, tmp_path, monkeypatch):

@@ -66,8 +66,8 @@ class Notebook(Tracker):
     def __init__(self):
         self.children = {}
 
-    def child(self, name, parameters, metrics, files):
-        self.children[name] = parameters, metrics, [file.read_bytes() for file in files]
+    def child(self, name, parameters, metrics, samples):
+        self.children[name] = parameters, metrics, samples
 
 
 class Evaluation:
@@ -121,12 +121,12 @@ def test_every_model_is_a_run_with_the_same_metrics_beside_the_floor(whole):
     *models, floor = whole.tracker.children
     assert (models, floor) == (["teacher", "undistilled", "regression", "adversarial"], "real data")
     for name in models:
-        parameters, metrics, grids = whole.tracker.children[name]
+        parameters, metrics, grid = whole.tracker.children[name]
         assert metrics == whole.metrics[name]
         assert metrics.keys() == METRICS.keys() - {"novelty", "passes", *["teacher_error"] * (name == "teacher")}
         assert metrics["frechet_distance"] > 2 * whole.metrics[floor]["frechet_distance"]  # they are barely trained
         assert parameters["extractor"] == whole.results.extractor
-        assert grids[0].startswith(b"\x89PNG")
+        assert grid.startswith(b"\x89PNG")
     assert [row.steps for row in whole.results.rows] == [28, 14, 14, 14]
     assert whole.metrics[floor]["class_accuracy"] > 0.8
 
