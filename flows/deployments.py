@@ -1,16 +1,21 @@
 """The deployments of prefect.yaml, for an installed package, which has no such file.
 
 `python -m xyzflow.flows.deployments` registers them, and their work pool, with the server at PREFECT_API_URL.
+It also has the server restart the runs of machines that are lost.
 """
 
 from contextlib import suppress
+from datetime import timedelta
+from uuid import UUID
 
 from prefect import get_client
 from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.exceptions import ObjectAlreadyExists
+from prefect.settings import get_current_settings
 from prefect.workers.process import ProcessWorker
 
 from .end_to_end import pipeline
+from .restarts import watch_for_lost_machines
 from .stages import FLOWS, generate_shards
 from .studies import sweep
 
@@ -19,13 +24,14 @@ NAME = POOL = "xyzflow"
 DEPLOYED = [pipeline, *FLOWS.values(), generate_shards, sweep]
 
 
-def register() -> None:
+def register() -> dict[str, UUID]:
+    """Returns each flow's deployment."""
     with get_client(sync_client=True) as client:
         with suppress(ObjectAlreadyExists):
             template = ProcessWorker.get_default_base_job_template()
             client.create_work_pool(WorkPoolCreate(name=POOL, type="process", base_job_template=template))
-        for flow in DEPLOYED:
-            client.create_deployment(
+        return {
+            flow.name: client.create_deployment(
                 client.create_flow(flow),
                 NAME,
                 description=flow.description,
@@ -36,7 +42,17 @@ def register() -> None:
                 job_variables={"working_dir": "."},
                 pull_steps=[{"prefect.deployments.steps.set_working_directory": {"directory": "."}}],
             )
+            for flow in DEPLOYED
+        }
+
+
+def main() -> None:
+    deployments = register()
+    del deployments[generate_shards.name]  # the run that offered the shards takes them back
+    if heartbeat := get_current_settings().flows.heartbeat_frequency:
+        with get_client(sync_client=True) as client:
+            watch_for_lost_machines(client, deployments.values(), timedelta(seconds=3 * heartbeat + 60))
 
 
 if __name__ == "__main__":
-    register()
+    main()

@@ -4,36 +4,46 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from prefect import State, flow
+from prefect import State
 
-from ..pipeline.runner import Outcome
+from ..pipeline.errors import USER_ERRORS
+from ..pipeline.job import Job
+from ..pipeline.runner import Outcome, standings
 from ..pipeline.tracking import connect
 from .children import exit_on_sigterm
+from .forms import deployable, open_job
 from .logs import quiet_prefect
+from .restarts import RESTARTS, wait_for_predecessor
+from .run_page import RunPage
 from .server import api
-from .stages import FLOWS, checked_job, final_state, result_of
+from .stages import FLOWS, check_job, final_state, result_of, run_subflow, show_evaluation
 
 
-@flow(name="pipeline", flow_run_name="pipeline {config}", persist_result=False)
-def pipeline(config: str, workdir: str, overrides: Sequence[str] = ()) -> State[Any]:
-    """Run every stage that is not finished yet.
+@deployable("pipeline")
+def pipeline(config: str, workdir: str, overrides: Sequence[str] = (), restarts: int = RESTARTS) -> State[Any]:
+    """Run every stage that is not finished yet."""
 
-    Args:
-        config: A preset's name, or a YAML file.
-        workdir: A folder, or a URL such as s3://bucket/run.
-        overrides: Changes to the config, each as key=value.
-    """
+    def chain() -> tuple[list[Outcome], str]:
+        job = open_job(config, workdir, overrides)
+        page = RunPage("pipeline", job)
+        check_job(job, "evaluate")
+        wait_for_predecessor(job, "evaluate")
+        try:
+            outcomes = [run_subflow(name, job) for name in FLOWS]
+        finally:
+            with suppress(*USER_ERRORS):  # the stage has reported it
+                begun = [it.artifact for it in standings(job).values() if it.artifact and it.artifact.manifest()]
+                for artifact in begun[-1:]:
+                    page.link(artifact)
+        actions = ", ".join(f"{it.stage} {it.action}" for it in outcomes)
+        return outcomes, f"{show_evaluation(page, job)} Stages: {actions}.".strip()
 
-    def chain() -> list[Outcome]:
-        checked_job(config, workdir, overrides, "evaluate")
-        return [result_of(stage, config, workdir, overrides) for stage in FLOWS.values()]
-
-    return final_state(chain, lambda outcomes: ", ".join(f"{it.stage} {it.action}" for it in outcomes))
+    return final_state(chain)
 
 
 def run_pipeline(config: str, workdir: str, overrides: Sequence[str] = ()) -> list[Outcome]:
     """Runs the flow on the user's Prefect server or on a temporary one. Call it on the main thread."""
-    job = checked_job(config, workdir, overrides, "evaluate")
+    check_job(job := Job.open(config, workdir, overrides), "evaluate")
 
     def warm_up() -> None:
         with suppress(Exception):  # the first stage meets the same fault, and reports it

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from prefect.exceptions import CancelledRun, FailedRun
+from prefect.exceptions import CancelledRun, CrashedRun, FailedRun
 from prefect.logging.handlers import APILogHandler
 
 _OURS = logging.getLogger("xyzflow")
@@ -40,8 +40,10 @@ def without_failure_tracebacks() -> None:
 
 
 def _plain_failure(record: logging.LogRecord) -> bool:
-    if record.exc_info and isinstance(error := record.exc_info[1], FailedRun | CancelledRun):
+    if record.exc_info and isinstance(error := record.exc_info[1], FailedRun | CancelledRun | CrashedRun):
         record.msg, record.args, record.exc_info = str(error), (), None
+        if isinstance(error, CancelledRun):
+            record.levelno, record.levelname = logging.INFO, "INFO"
     return True
 
 

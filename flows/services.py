@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..pipeline.errors import PipelineError
 from ..pipeline.stopping import CHECKPOINT_GRACE
-from ..pipeline.tracking import ui
+from ..pipeline.tracking import links, ui
 from ..pipeline.tracking.places import state_folder
 from ..pipeline.tracking.sender import collecting
 from ..storage.artifacts import Workdir
@@ -18,6 +18,8 @@ from ..storage.folder import Folder
 from ..storage.leases import Lease
 from .children import HOST, Service, exit_on_sigterm
 from .server import PORT, home, own_server
+
+WORKER = "xyzflow-up"
 
 _READY = """\
 Prefect  {prefect}
@@ -32,7 +34,7 @@ Relative paths start from {here}. The services' output is in {logs}.
 Ctrl-C stops everything."""
 
 
-def up(workdir: str, prefect_port: int = PORT, mlflow_port: int = 5000) -> None:
+def up(workdir: str, prefect_port: int = PORT, mlflow_port: int = links.PORT) -> None:
     """Starts the services and watches them. On Ctrl-C or SIGTERM it stops them all, and returns."""
     place = Workdir(workdir)
     if prefect_port == mlflow_port:
@@ -51,20 +53,31 @@ def up(workdir: str, prefect_port: int = PORT, mlflow_port: int = 5000) -> None:
             )
         print("Starting Prefect and MLflow...", flush=True)
         services: list[Service] = []
+        runs_page = ""
 
         def start_mlflow() -> None:
-            stack.enter_context(collecting(place))
+            nonlocal runs_page
+            runs_page = links.runs_page(stack.enter_context(collecting(place)))
             services.append(stack.enter_context(_mlflow(place, mlflow_port, logs)))
 
         services.append(stack.enter_context(own_server(prefect_port, logs / "prefect.log", True, start_mlflow)))
         from .deployments import POOL, register
+        from .restarts import cancel_restarts, restart_orphans
+
+        def on_exit(kind: type[BaseException] | None, *_: object) -> None:
+            if kind is KeyboardInterrupt:  # the user has stopped the runs, though Prefect takes that for a crash
+                cancel_restarts("Ctrl-C stopped `xyzflow up`. Retry this run to go on from its checkpoint.")
 
         register()
+        if count := restart_orphans(WORKER):
+            print(f"Runs that the last `xyzflow up` left unfinished, and that now count as crashed: {count}.")
+        stack.push(on_exit)
         mlflow = f"http://{HOST}:{mlflow_port}"
         services[0].wait_for(f"{mlflow}/health")
         services.append(stack.enter_context(_worker(POOL, mlflow, logs)))
         prefect, parameter = f"http://{HOST}:{prefect_port}", shlex.quote(f"workdir={workdir}")
-        print(_READY.format(prefect=prefect, mlflow=mlflow, workdir=parameter, here=Path.cwd(), logs=logs), flush=True)
+        runs = f"{mlflow}/{runs_page}"
+        print(_READY.format(prefect=prefect, mlflow=runs, workdir=parameter, here=Path.cwd(), logs=logs), flush=True)
         stack.callback(print, "Stopping. Running stages write a checkpoint first.", flush=True)
         while True:
             time.sleep(0.5)
@@ -88,7 +101,7 @@ def _mlflow(workdir: Workdir, port: int, logs: Path) -> Service:
 
 
 def _worker(pool: str, mlflow: str, logs: Path) -> Service:
-    arguments = ["worker", "start", f"--pool={pool}", "--type=process", "--install-policy=never"]
-    settings = {"MLFLOW_TRACKING_URI": mlflow, "PREFECT_WORKER_QUERY_SECONDS": "2"}
+    arguments = ["worker", "start", f"--pool={pool}", f"--name={WORKER}", "--type=process", "--install-policy=never"]
+    settings = {"MLFLOW_TRACKING_URI": mlflow, links.UI_URL: mlflow, "PREFECT_WORKER_QUERY_SECONDS": "2"}
     grace = CHECKPOINT_GRACE + 10  # its flows first get their own
     return Service("The Prefect worker", "prefect", arguments, settings, logs / "worker.log", grace=grace)

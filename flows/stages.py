@@ -7,26 +7,28 @@ from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
-from prefect import Flow, State, flow, get_client, runtime
-from prefect.context import FlowRunContext
+from prefect import Flow, State, runtime
 from prefect.exceptions import CancelledRun, FailedRun, TerminationSignal
 from prefect.states import Cancelled, Completed, Failed
-from prefect.utilities.urls import url_for
 
 from ..pipeline.errors import USER_ERRORS, PipelineError
 from ..pipeline.job import Job
+from ..pipeline.reporting.overview import Overview
+from ..pipeline.reporting.results import RESULTS, Results
 from ..pipeline.runner import Outcome, check, require_inputs, standings
 from ..pipeline.stages import DESCRIPTIONS
 from ..pipeline.stopping import STOPPED
-from ..pipeline.tracking import FlowRun
 from ..pipeline.tracking.redaction import redacted
-from ..storage.artifacts import WORK
+from ..storage.artifacts import WORK, Artifact
 from ..storage.leases import Lease
 from ..storage.manifest import MANIFEST
 from . import LAUNCHER
 from .fan_out import spread
+from .forms import deployable, open_job
 from .launch import has_work, launch, uses_gpus
 from .logs import relay, to_flow_run, without_failure_tracebacks
+from .restarts import RESTARTS, first_run, lost_state, wait_for_predecessor
+from .run_page import RunPage, this_run
 from .tether import follow
 
 BEGUN_BY = "flow_run"  # in a manifest's info
@@ -34,14 +36,16 @@ BEGUN_BY = "flow_run"  # in a manifest's info
 _follow_worker = cache(lambda: follow(LAUNCHER))
 
 
-def final_state(work: Callable[[], Any], describe: Callable[[Any], str]) -> State[Any]:
-    """Runs a flow's `work`. A user's error becomes a Failed state that holds its message, and no traceback."""
+def final_state(work: Callable[[], tuple[Any, str]]) -> State[Any]:
+    """Runs a flow's `work`, which returns a result and a message. A user's error fails it, with no traceback."""
     if runtime.deployment.id:
         _follow_worker()
         without_failure_tracebacks()
+    if state := lost_state():
+        return state
     with to_flow_run():
         try:
-            result = work()
+            result, message = work()
         except USER_ERRORS as error:
             return Failed(message=redacted(str(error)))
         except CancelledRun as error:  # of a subflow
@@ -49,17 +53,10 @@ def final_state(work: Callable[[], Any], describe: Callable[[Any], str]) -> Stat
         except SystemExit as exit:
             if exit.code != STOPPED:
                 raise
-            # The stage took the signal to write a checkpoint, so Prefect's own handler has not learnt its reason.
-            if _being_cancelled():
-                return Cancelled(message="Cancelled, with a checkpoint. Run it again to go on.")
+            # The stage took the signal to write a checkpoint, and Prefect now gets it. A cancelled run must stay
+            # Cancelling until its worker is done with it: the worker's own Cancelled would end a retry made before.
             raise TerminationSignal(signal.SIGTERM) from None
-    return Completed(message=describe(result), data=result)
-
-
-def _being_cancelled() -> bool:
-    with get_client(sync_client=True) as client:
-        runs = map(client.read_flow_run, {runtime.flow_run.id, runtime.flow_run.root_flow_run_id})
-        return any(run.state and run.state.is_cancelling() for run in runs)
+    return Completed(message=redacted(message), data=result)
 
 
 def result_of(run: Flow[..., Any], *arguments: Any) -> Any:
@@ -71,17 +68,28 @@ def result_of(run: Flow[..., Any], *arguments: Any) -> Any:
         raise PipelineError(state.message) from None
 
 
-def checked_job(config: str, workdir: str, overrides: Sequence[str], name: str) -> Job:
-    job = Job.open(config, workdir, overrides)
+def check_job(job: Job, name: str) -> None:
     check(job, name)
     uses_gpus(job)
-    return job
 
 
-def current_run() -> FlowRun:
-    context = FlowRunContext.get()
-    assert context is not None and context.flow_run is not None
-    return FlowRun(str(context.flow_run.id), url_for(context.flow_run))
+def run_subflow(name: str, job: Job) -> Outcome:
+    return result_of(FLOWS[name], job.source, str(job.workdir), list(job.overrides))
+
+
+def artifact_of(name: str, job: Job) -> Artifact | None:
+    """None if the stage is skipped, or lacks an input."""
+    standing = standings(job, name).get(name)
+    return standing.artifact if standing else None
+
+
+def show_evaluation(page: RunPage, job: Job) -> str:
+    """Puts the finished evaluation on the page, and returns which model won."""
+    artifact = artifact_of("evaluate", job)
+    assert artifact is not None
+    overview = Overview.of_evaluation(Results.from_json(artifact.folder.read_json(RESULTS)), artifact.folder)
+    page.show(overview, artifact)
+    return overview.verdict
 
 
 @contextmanager
@@ -105,23 +113,28 @@ def new_attempt(name: str, job: Job, flow_run: str) -> Iterator[None]:
             attempt.folder.remove(MANIFEST)
 
 
-def _run(name: str, config: str, workdir: str, overrides: Sequence[str], with_inputs: bool, again: bool) -> Outcome:
-    job = checked_job(config, workdir, overrides, name)
+def _run(name: str, job: Job, with_inputs: bool, again: bool) -> tuple[Outcome, str]:
+    page = RunPage(name, job)
+    check_job(job, name)
+    wait_for_predecessor(job, name)
     require_inputs(
         name,
         job,
-        (lambda missing: result_of(FLOWS[missing.stage.name], config, workdir, overrides)) if with_inputs else None,
+        (lambda missing: run_subflow(missing.stage.name, job)) if with_inputs else None,
         lambda missing: f"Run this again with with_inputs set to true, or first run {', then '.join(missing)}.",
     )
-    run = current_run()
-    with new_attempt(name, job, run.id) if again else nullcontext():
+    with (
+        new_attempt(name, job, first_run(this_run())) if again else nullcontext(),
+        page.linking(artifact_of(name, job)),
+    ):
         if name == "generate" and job.config.compute.fan_out > 1 and runtime.deployment.id and has_work(name, job):
-            outcome = spread(job, run)
+            outcome = spread(job, page.flow_run)
         else:
-            outcome = launch(name, job, run)
+            outcome = launch(name, job, page.flow_run)
     if outcome.summary:
         relay(logging.INFO, outcome.summary)
-    return outcome
+    verdict = show_evaluation(page, job) if name == "evaluate" else ""
+    return outcome, f"{verdict} {_describe(outcome)}".strip()
 
 
 def _describe(outcome: Outcome) -> str:
@@ -130,31 +143,34 @@ def _describe(outcome: Outcome) -> str:
 
 def _stage_flow(name: str, description: str) -> Flow[..., Any]:
     def stage(
-        config: str, workdir: str, overrides: Sequence[str] = (), with_inputs: bool = False, again: bool = False
+        config: str,
+        workdir: str,
+        overrides: Sequence[str] = (),
+        with_inputs: bool = False,
+        again: bool = False,
+        restarts: int = RESTARTS,
     ) -> State[Any]:
-        """
-        Args:
-            config: A preset's name, or a YAML file.
-            workdir: A folder, or a URL such as s3://bucket/run.
-            overrides: Changes to the config, each as key=value.
-            with_inputs: First run the missing stages that this one needs.
-            again: Make a finished stage anew, in a new folder.
-        """
-        return final_state(lambda: _run(name, config, workdir, overrides, with_inputs, again), _describe)
+        return final_state(lambda: _run(name, open_job(config, workdir, overrides), with_inputs, again))
 
     stage.__name__ = stage.__qualname__ = name
-    return flow(name=name, description=description, flow_run_name=f"{name} {{config}}", persist_result=False)(stage)
+    stage.__doc__ = description
+    return deployable(name)(stage)
 
 
 FLOWS = {name: _stage_flow(name, description) for name, description in DESCRIPTIONS.items()}
 prepare, teacher, generate, distill, adversarial, evaluate = FLOWS.values()  # the deployments' entry points
 
 
-@flow(name="generate-shards", flow_run_name="shards {start}:{stop}", persist_result=False)
+@deployable("generate-shards")
 def generate_shards(config: str, workdir: str, start: int, stop: int, overrides: Sequence[str] = ()) -> State[Any]:
     """One worker's part of generation: the shards from `start` to `stop` - 1."""
-    shards = range(start, stop)
-    return final_state(
-        lambda: launch("generate", checked_job(config, workdir, overrides, "generate"), current_run(), shards),
-        _describe,
-    )
+
+    def work() -> tuple[Outcome, str]:
+        job = open_job(config, workdir, overrides)
+        page = RunPage(f"shards {start}:{stop}", job)
+        check_job(job, "generate")
+        with page.linking(artifact_of("generate", job)):
+            outcome = launch("generate", job, page.flow_run, range(start, stop))
+        return outcome, _describe(outcome)
+
+    return final_state(work)

@@ -4,43 +4,49 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from prefect import State, flow, runtime
+from prefect import State, runtime
 from prefect.deployments import run_deployment
 
-from ..pipeline.job import Job
 from ..pipeline.sweep.cells import Sweep
 from ..pipeline.sweep.worker import Worker
 from .fan_out import cancel
+from .forms import deployable, open_job, typed_in
 from .launch import launch, uses_gpus
 from .logs import relay
-from .stages import current_run, final_state
+from .restarts import RESTARTS
+from .run_page import RunPage
+from .stages import final_state
 
 
-@flow(name="sweep", flow_run_name="sweep {study} {config}", persist_result=False)
+@deployable("sweep")
 def sweep(
-    config: str, workdir: str, study: str, overrides: Sequence[str] = (), seeds: Sequence[int] = ()
+    config: str,
+    workdir: str,
+    study: str,
+    overrides: Sequence[str] = (),
+    seeds: Sequence[int] = (),
+    restarts: int = RESTARTS,
 ) -> State[Any]:
-    """Train and evaluate a grid of settings, over several workers if compute.fan_out says so.
+    """Train and evaluate a grid of settings, over several workers if compute.fan_out says so."""
 
-    Args:
-        config: A preset's name, or a YAML file.
-        workdir: A folder, or a URL such as s3://bucket/run.
-        study: components, schedules, cells, teachers, probes, budget, or a YAML file.
-        overrides: Changes to the config, each as key=value.
-        seeds: Repeat the study for each of these.
-    """
-
-    def work() -> str:
-        job, run = Job.open(config, workdir, overrides), current_run()
+    def work() -> tuple[str, str]:
+        job, source = open_job(config, workdir, overrides), typed_in(study)
+        page = RunPage(f"sweep {Path(source).stem}", job)
         uses_gpus(job)
-        worker = Worker(Sweep.open(job, study, ",".join(map(str, seeds))), partial(launch, flow_run=run))
-        with _extra_runs(job.config.compute.fan_out - 1 if runtime.deployment.id else 0):
-            relay(logging.INFO, table := worker.run(run))
-        return table
+        worker = Worker(Sweep.open(job, source, ",".join(map(str, seeds))), partial(launch, flow_run=page.flow_run))
+        extra = job.config.compute.fan_out - 1 if runtime.deployment.id else 0
+        try:
+            with _extra_runs(extra), page.linking(worker.artifact):
+                relay(logging.INFO, table := worker.run(page.flow_run))
+        finally:
+            if worker.overview:  # even if some cells failed
+                page.show(worker.overview, worker.artifact)
+        return table, f"{worker.overview and worker.overview.verdict} {table.splitlines()[-1]}".strip()
 
-    return final_state(work, lambda table: table.splitlines()[-1])
+    return final_state(work)
 
 
 @contextmanager

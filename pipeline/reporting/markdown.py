@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 
 def escaped(text: str) -> str:
-    """The text for the middle of a line or for a table's cell. The two UIs agree on entities, and not on backslashes."""
+    """Text for the middle of a line, or for a table's cell. The two UIs agree on entities, and not on backslashes."""
     text = re.sub(r"[\\`*_\[\]<>|~&$#!:@]", lambda it: f"&#{ord(it[0])};", " ".join(text.split()))
     return re.sub(r"(?i)&#58;(?=/)|&#64;|www(?=\.)", r"\g<0><span></span>", text)  # or an address becomes a link
 

@@ -147,6 +147,8 @@ class Run:
         kept: list[str] = []
         for paragraph in event["paragraphs"]:  # a large study's table is too long for a tag
             kept += [paragraph] * (len("".join(kept)) + len(paragraph) < LONGEST_VALUE - 1000)
+        if kept != event["paragraphs"]:
+            kept.append("The whole results are under Artifacts.")
         self.client.set_tag(self.id, NOTE, "\n\n".join(kept) + _RULE + self._description().rpartition(_RULE)[2])
         if event["best"]:
             self.client.set_tag(self.id, BEST, event["best"][:LONGEST_VALUE])
