@@ -92,7 +92,7 @@ def watch_for_lost_machines(client: SyncPrefectClient, deployments: Iterable[UUI
     }
     trigger = EventTrigger(
         match=ResourceSpecification({"prefect.resource.id": "prefect.flow-run.*"}),
-        match_related=ResourceSpecification(ours),  # type: ignore[arg-type]
+        match_related=ResourceSpecification(ours),
         after={"prefect.flow-run.heartbeat"},
         expect={"prefect.flow-run.*"},
         for_each={"prefect.resource.id"},

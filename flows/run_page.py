@@ -122,7 +122,7 @@ class RunPage:
     def show(self, overview: Overview, artifact: Artifact) -> None:
         with _optional("the results"):
             parts = overview.markdown(redacted)
-            parts += [f"![{name}]({_data_url(png)})" for name, png in overview.pictures.items()]
+            parts[2:2] = [f"![{name}]({_data_url(png)})" for name, png in overview.pictures.items()]  # below the table
             parts += [f"[Open in MLflow]({url})"] if (url := run_url(artifact)) else []
             parts += ["The files are in:", verbatim(redacted(str(artifact.folder)))]
             create_markdown_artifact("\n\n".join(parts), "results", escaped(redacted(overview.verdict)))

@@ -136,7 +136,7 @@ def require_inputs(
     ranks: Ranks | None = None,
 ) -> None:
     """Calls `run` on each unfinished stage that `name` builds on. Without `run`, fails with `advice` on them all."""
-    missing = []
+    missing: list[Standing] = []
     for stage in lineage(job, name)[:-1]:
         standing, finished = _look_up(stage, ranks)
         if not finished:

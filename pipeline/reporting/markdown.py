@@ -13,7 +13,7 @@ def escaped(text: str) -> str:
 
 def verbatim(text: str) -> str:
     """The text as an indented code block, which no content can close."""
-    return textwrap.indent(text[:1500], "    ")
+    return textwrap.indent(text, "    ")
 
 
 def table(grid: Sequence[Sequence[str]], bold: str | None = None) -> str:

@@ -6,7 +6,7 @@ from typing import Self
 
 from ...storage.folder import Folder
 from . import markdown
-from .results import METRICS, PLOT, SAMPLES, Results, Row
+from .results import PLOT, SAMPLES, Results, Row, aligned
 
 MEANINGS = {
     "FID": "The Fréchet distance from the samples to the reference images, in Inception's features. Lower is better.",
@@ -66,21 +66,21 @@ class Overview:
         return cls(verdict(best, teacher, results.distance), best, teacher, results.grid(), notes, pictures)
 
     def metrics(self) -> dict[str, float]:
-        """The best row's and the teacher's, as `best/recall` and so on."""
-        rows = {"best": self.best, "teacher": self.teacher}
+        """The best row's and the teacher's distance and time, as `best_frechet_distance` and so on."""
         return {
-            f"{role}/{name}": value
-            for role, row in rows.items()
-            if row
-            for name, value in row.metrics.items()
-            if name in METRICS
+            f"{role}_{name}": row.metrics[name]
+            for role, row in {"best": self.best, "teacher": self.teacher}.items()
+            for name in ("frechet_distance", "seconds_per_image")
+            if row and name in row.metrics
         }
 
-    def markdown(self, redacted: Callable[[str], str]) -> list[str]:
+    def markdown(self, redacted: Callable[[str], str], table_as_text: bool = False) -> list[str]:
         """The paragraphs, most important first, without the pictures. Escaped text is too late for `redacted`."""
         parts = [f"**{markdown.escaped(redacted(self.verdict))}**"] if self.verdict else []
-        if self.grid[1:]:
-            grid = [[redacted(cell) for cell in row] for row in self.grid]
+        grid = [[" ".join(redacted(cell).split()) for cell in row] for row in self.grid]
+        if grid[1:] and table_as_text:
+            parts.append(markdown.verbatim("\n".join(aligned(grid))))
+        elif grid[1:]:
             parts.append(markdown.table(grid, redacted(self.best.name) if self.best else None))
         if terms := meanings(self.grid[0]):
             parts.append("\n".join(f"- **{heading}**: {meaning}" for heading, meaning in terms.items()))

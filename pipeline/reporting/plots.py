@@ -103,6 +103,9 @@ def quality_against_time(
     axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter=NullFormatter())
     axes.tick_params("x", labelrotation=45 if narrow else 0)
     axes.margins(0.12)
+    fastest, slowest = axes.get_xlim()
+    room = max(1, 5 * fastest / slowest) ** 0.5  # a factor of 5 holds two ticks
+    axes.set_xlim(fastest / room, slowest * room)
     axes.grid(alpha=0.3)
     axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
     add_legend(figure, marks[:MAX_LEGEND], labels, "outside lower center" if narrow else "outside right center")

@@ -17,7 +17,7 @@ from ..reporting.pictures import grid_labels
 from ..reporting.plots import PlotEntry, add_legend, narrow_figure, png, quality_against_time
 from ..reporting.results import PLOT
 from .cell_results import cell_model
-from .summary import Line, Summary, spread
+from .summary import BRIEF, Line, Summary, spread
 
 PAGE = "report.html"
 LABEL_LENGTH = 50
@@ -53,7 +53,9 @@ def overview(summary: Summary) -> Overview:
     if summary.lines:
         pictures[PLOT.removesuffix(".png")] = png(_quality(summary, narrow=False))
     notes = summary.notes() + [f"{name} failed: {why}" for name, why in summary.failures.items()]
-    return Overview(summary.verdict(), best and best.means(), summary.teacher, summary.grid(), notes, pictures)
+    return Overview(
+        summary.verdict(), best.means() if best else None, summary.teacher, summary.grid(BRIEF), notes, pictures
+    )
 
 
 def _at_both_widths(plot: Callable[[bool], Figure]) -> dict[str, bytes]:

@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 SENDER, ERROR, BEST = "mlflow.xyzflow.sender", "error", "best_model"
 PARENT, NOTE, SOURCE = "mlflow.parentRunId", "mlflow.note.content", "mlflow.source.name"
 LONGEST_VALUE = 5000
+LONGEST_QUOTE = 1500  # in a description
+PREVIEW = 720  # pixels; a description does not scale its pictures
 INHERITED = (SOURCE, "config", "workdir", "overrides", "mlflow.user")  # the tags that a nested run shares
 _RULE = "\n\n---\n\n"  # in a description, below the overview
 _FAILURE = "\n\n**Failed**\n\n"
@@ -115,7 +117,7 @@ class Run:
         parts = [f"Inputs: {', '.join(links)}"] if links else []
         if event["flow_url"]:
             parts.append(f"[Prefect run]({event['flow_url']})")
-        return "\n\n".join([*parts, verbatim(event["command"])])
+        return "\n\n".join([*parts, verbatim(event["command"][:LONGEST_QUOTE])])
 
     def _on_metrics(self, batch: Event) -> None:
         new = []
@@ -137,9 +139,11 @@ class Run:
         image = Image.open(io.BytesIO(b64decode(event["png"])))
         if not any(path.startswith(stem) and path.endswith(".webp") for path in paths):  # the thumbnail is written last
             self.client.log_image(self.id, image, key=key, step=step, timestamp=event["time"], synchronous=True)
-        # The latest also keeps one name, for the run's first page and for Compare.
+        # The latest also keeps one name, for Compare, and shows in the description.
         self.client.log_image(self.id, image, f"{name}.png")
-        picture = f"![{name}](get-artifact?{urlencode({'path': f'{name}.png', 'run_uuid': self.id})})"
+        image.thumbnail((PREVIEW, 2 * PREVIEW), Image.Resampling.LANCZOS)
+        self.client.log_image(self.id, image, preview := f"previews/{name}.png")
+        picture = f"![{name}](get-artifact?{urlencode({'path': preview, 'run_uuid': self.id})})"
         if picture not in (note := self._description()):
             self.client.set_tag(self.id, NOTE, f"{note}\n\n{picture}")
 
@@ -183,7 +187,10 @@ class Run:
             log_model(self.client, self.id, self.experiment, self.artifact)
         if cause := event["cause"]:
             note = self._description()
-            tags = [RunTag(ERROR, cause[:LONGEST_VALUE]), RunTag(NOTE, note + _FAILURE + verbatim(cause))]
+            tags = [
+                RunTag(ERROR, cause[:LONGEST_VALUE]),
+                RunTag(NOTE, note + _FAILURE + verbatim(cause[:LONGEST_QUOTE])),
+            ]
             self.client.log_batch(self.id, tags=tags)
         self.client.set_terminated(self.id, status, event["time"])
         self.artifact.update(None, **{STATUS: status})

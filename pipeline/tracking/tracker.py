@@ -95,7 +95,8 @@ class Recorder(Tracker):
         for name, png in overview.pictures.items():
             self._outbox.add("image", name=name, step=step, png=_encoded(png))
         best = overview.best and redacted(overview.best.name)
-        self._save("overview", best=best, paragraphs=overview.markdown(redacted))
+        paragraphs = overview.markdown(redacted, table_as_text=True)  # MLflow leaves no space between a table's cells
+        self._save("overview", best=best, paragraphs=paragraphs)
 
     def end(self, status: str, cause: str = "") -> None:
         self._save("end", status=status, cause=redacted(cause))

@@ -140,9 +140,10 @@ class Services:
     def post(self, path, **body):
         return self.request("POST", path, body).json()
 
-    def submit(self, flow, **parameters):
+    def submit(self, flow, name=None, **parameters):
         deployment = self.get(f"deployments/name/{flow}/xyzflow")["id"]
-        return self.post(f"deployments/{deployment}/create_flow_run", parameters=parameters)["id"]
+        named = {"name": name} if name else {}
+        return self.post(f"deployments/{deployment}/create_flow_run", parameters=parameters, **named)["id"]
 
     def state(self, run):
         return self.get(f"flow_runs/{run}")["state"]
