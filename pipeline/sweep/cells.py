@@ -52,7 +52,7 @@ class Sweep:
         if len(numbers) * len(study.rows) > MAX_CELLS:
             raise PipelineError(f"That makes over {MAX_CELLS:,} cells. Use fewer seeds, or split the study.")
         first = _sharing_stores([_cell(job, row, study.probes) for row in study.rows])
-        cells = [replace(cell, job=_changed(cell.job, {"seed": seed})) for seed in numbers for cell in first]
+        cells = [_seeded(cell, seed) for seed in numbers for cell in first]
         return cls(job, study, cells, ("--study", source, *(("--seeds", seeds) if seeds else ())))
 
     def artifact(self) -> Artifact:
@@ -98,6 +98,11 @@ def _cell(base: Job, row: StudyRow, probed: bool) -> Cell:
     except USER_ERRORS as error:
         raise PipelineError(f"In the row {row.name!r}: {error}") from None
     return Cell(row, job)
+
+
+def _seeded(cell: Cell, seed: int) -> Cell:
+    """The config's own seed needs no override, which would show in the names of runs."""
+    return cell if seed == cell.job.config.seed else replace(cell, job=_changed(cell.job, {"seed": seed}))
 
 
 def _sharing_stores(cells: list[Cell]) -> list[Cell]:
