@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
+from uuid import UUID
 
-from prefect import Flow, State, runtime
-from prefect.exceptions import CancelledRun, FailedRun, TerminationSignal
+from prefect import Flow, State, get_client, runtime
+from prefect.exceptions import Abort, CancelledRun, FailedRun, TerminationSignal
 from prefect.states import Cancelled, Completed, Failed
 
 from ..pipeline.errors import USER_ERRORS, PipelineError
@@ -49,14 +50,31 @@ def final_state(work: Callable[[], tuple[Any, str]]) -> State[Any]:
         except USER_ERRORS as error:
             return Failed(message=redacted(str(error)))
         except CancelledRun as error:  # of a subflow
-            return Cancelled(message=str(error))
+            return _cancelled(str(error))
         except SystemExit as exit:
             if exit.code != STOPPED:
                 raise
-            # The stage took the signal to write a checkpoint, and Prefect now gets it. A cancelled run must stay
-            # Cancelling until its worker is done with it: the worker's own Cancelled would end a retry made before.
+            # The stage took the signal to write a checkpoint, so Prefect's own handler has not learnt its reason.
+            if _is_cancelling(runtime.flow_run.id) or _is_cancelling(runtime.flow_run.root_flow_run_id):
+                return _cancelled("Cancelled, with a checkpoint. Run it again to go on.")
             raise TerminationSignal(signal.SIGTERM) from None
     return Completed(message=redacted(message), data=result)
+
+
+def _is_cancelling(run: UUID | str) -> bool:
+    with get_client(sync_client=True) as client:
+        state = client.read_flow_run(UUID(str(run))).state
+    return state is not None and state.is_cancelling()
+
+
+def _cancelled(message: str) -> State[Any]:
+    """A worker marks its run Cancelled some seconds after the process ends, even if it has been retried by then.
+
+    So that run stays Cancelling, in which the UI offers no Retry.
+    """
+    if this_run().deployment_id and _is_cancelling(this_run().id):
+        raise Abort(message)
+    return Cancelled(message=message)
 
 
 def result_of(run: Flow[..., Any], *arguments: Any) -> Any:

@@ -43,5 +43,7 @@ if __name__ == "__main__":
     from . import tether  # as `__main__` this file is a second copy, which `set_grace_period` would not reach
 
     tether.follow(int(sys.argv[1]))
+    # A script's background commands inherit an ignored SIGINT, by which Prefect's worker stops itself.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     del sys.argv[:2]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

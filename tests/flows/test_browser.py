@@ -142,19 +142,19 @@ def test_the_address_that_up_prints_leads_to_the_winner(services, page, winner):
 def test_picture_cards_show_their_pictures(services, page, pipeline, stage, count):
     open_in_mlflow(page, services, services.runs(stage)[0]["id"])
     page.get_by_role("tab", name="Model metrics").click()
-    page.get_by_text("samples", exact=True).scroll_into_view_if_needed()
-    pictures = "img[src*='step']:visible"
-    expect(page.locator(pictures)).to_have_count(count)
-    for picture in page.locator(pictures).all():
-        expect(picture).to_be_in_viewport(ratio=0.3)
+    page.get_by_text("samples", exact=True).evaluate("title => title.scrollIntoView()")
+    expect_pictures(page, "img.rc-image-img", count)
+    for picture in page.locator("img.rc-image-img").all():
+        expect(picture).to_be_in_viewport(ratio=0.7)  # and not hidden by its card
     assert not re.search("[0-9a-f]{40}", page.inner_text("body"))
 
 
 def test_compare_shows_the_models_samples_side_by_side(services, page, pipeline):
     runs = [run for run, it in services.tracked().items() if it["run_name"] in ("teacher", "adversarial")][-2:]
     page.goto(f"{services.mlflow}/#/compare-runs?runs={quote(json.dumps(runs))}&experiments={quote(json.dumps(['1']))}")
-    page.get_by_text("samples.png").click()
-    expect_pictures(page, "img[src^='data:image'], img[src^='blob:']", 2)
+    (file := page.get_by_text("samples.png")).evaluate("name => name.scrollIntoView({block: 'center'})")
+    file.dispatch_event("click")  # its row lies over the name
+    expect_pictures(page, "img[alt='samples.png']", 2)
 
 
 def test_a_study_keeps_its_typed_name_and_its_rows_names_stay_text(services, page, study):

@@ -5,9 +5,12 @@ No test races a stage. Training is endless, and other work is held back by claim
 
 import signal
 from contextlib import ExitStack
+from datetime import timedelta
 
 import pytest
+from prefect.client.orchestration import SyncPrefectClient
 
+from xyzflow.flows.restarts import FIRST_RUN, watch_for_lost_machines
 from xyzflow.pipeline.job import Job
 from xyzflow.pipeline.runner import run_stage, standings
 from xyzflow.pipeline.sweep.cells import Sweep
@@ -33,9 +36,9 @@ def services(terminal, services_at):
         yield services
 
 
-def worker(terminal, services, name, heartbeat=30):
+def worker(terminal, services, name, heartbeat=30, **environment):
     pace = {"PREFECT_WORKER_QUERY_SECONDS": "1", "PREFECT_WORKER_HEARTBEAT_SECONDS": str(heartbeat)}
-    return terminal.start(*WORKER, f"--name={name}", PREFECT_API_URL=services.api, **pace)
+    return terminal.start(*WORKER, f"--name={name}", PREFECT_API_URL=services.api, **pace, **environment)
 
 
 def lose_power(terminal, process):
@@ -69,7 +72,7 @@ class Training:
 def test_a_deployment_that_is_stopped_checkpoints_and_leaves_no_process(terminal, services, event, processes):
     training, overrides = Training(terminal), [*ENDLESS, f"compute.processes={processes}"]
     with worker(terminal, services, f"{event} {processes}") as process:
-        run = services.submit("pipeline", config="smoke", workdir="endless", overrides=overrides)
+        run = services.submit("pipeline", config="smoke", workdir="endless", overrides=overrides, restarts=0)
         services.until(run, training.is_under_way)
         stage = services.runs("teacher")[-1]["id"]
         services.until(run, lambda: not training.start or "going on from" in "".join(services.logs(stage)))
@@ -82,6 +85,99 @@ def test_a_deployment_that_is_stopped_checkpoints_and_leaves_no_process(terminal
             (family[0] if event == "kill worker" else family[0].children()[0]).kill()
             assert services.ending(run)["type"] == "CRASHED"
         training.check(family[1:], "".join(services.logs(stage)))
+
+
+def restarts_of(services, run):
+    return [it for it in services.runs("teacher") + services.runs("pipeline") if it["labels"].get(FIRST_RUN) == run]
+
+
+def cancel(services, run):
+    services.post(f"flow_runs/{run}/set_state", state={"type": "CANCELLING"})
+    assert services.ending(run)["type"] == "CANCELLED"
+
+
+def test_a_cancel_is_no_error_and_a_retry_right_after_it_goes_on(terminal, services):
+    with worker(terminal, services, "retrying"):
+        training = Training(terminal)
+        run = services.submit("pipeline", config="smoke", workdir="endless", overrides=ENDLESS)
+        services.until(run, training.is_under_way)
+        cancel(services, run)
+        training = Training(terminal)
+        services.post(f"flow_runs/{run}/set_state", state={"type": "SCHEDULED", "name": "AwaitingRetry"}, force=True)
+        services.until(run, training.is_under_way)
+        cancel(services, run)
+    history = [state["name"] for state in services.get(f"flow_run_states/?flow_run_id={run}")]
+    assert [name for name in history if name.startswith("C")] == ["Cancelling", "Cancelled"] * 2
+    assert not services.post("logs/filter", logs={"flow_run_id": {"any_": [run]}, "level": {"ge_": 40}})
+    assert services.get(f"flow_runs/{run}")["name"].startswith("pipeline teacher.steps=1000000, ")
+    assert not restarts_of(services, run)
+
+
+def test_a_crashed_run_starts_again_until_it_has_no_restarts_left(terminal, services):
+    def successor(number):
+        terminal.until(lambda: len(restarts_of(services, run)) == number)
+        (found,) = (it for it in restarts_of(services, run) if it["parameters"]["restarts"] == 2 - number)
+        assert found["name"] == "over-the-weekend" and "restart" in found["tags"]
+        return found["id"]
+
+    training = Training(terminal)
+    with worker(terminal, services, "pre-empted") as process:
+        run = services.submit(
+            "pipeline", "over-the-weekend", config="smoke", workdir="endless", overrides=ENDLESS, restarts=2
+        )
+        services.until(run, training.is_under_way)
+        stage = services.runs("teacher")[-1]["id"]
+        services.until(run, lambda: services.post("artifacts/filter", artifacts={"flow_run_id": {"any_": [stage]}}))
+        process.terminate()
+        assert services.ending(run)["type"] == "CRASHED"
+    with worker(terminal, services, "out of memory") as process:
+        for number in 1, 2:
+            training, current = Training(terminal), successor(number)
+            services.until(current, training.is_under_way)
+            terminal.family(process)[0].children()[0].kill()
+            assert services.ending(current)["type"] == "CRASHED"
+        terminal.until(lambda: "no restarts left" in "".join(services.logs(current)))
+    assert len(restarts_of(services, run)) == 2
+    assert {it["state_type"] for it in services.runs("teacher")[-3:]} == {"CRASHED"}
+
+
+def test_the_run_of_a_lost_machine_starts_again_on_another_and_an_error_does_not(terminal, services):
+    deployment = services.get("deployments/name/pipeline/xyzflow")["id"]
+    (automation,) = services.post("automations/filter")
+    assert deployment in str(automation["trigger"]) and automation["trigger"]["within"] == 600
+    training = Training(terminal)
+    with SyncPrefectClient(services.api) as client, ExitStack() as stack:
+        stack.callback(watch_for_lost_machines, client, [deployment], timedelta(seconds=600))
+        watch_for_lost_machines(client, [deployment], timedelta(seconds=45))
+        with worker(terminal, services, "lost", PREFECT_FLOWS_HEARTBEAT_FREQUENCY="30") as process:
+            mistake = services.submit("pipeline", config="smoke", workdir="endless", overrides=["teacher.step=1"])
+            assert services.ending(mistake)["type"] == "FAILED"
+            run = services.submit("pipeline", config="smoke", workdir="endless", overrides=ENDLESS)
+            services.until(run, training.is_under_way)
+            lose_power(terminal, process)
+        training = Training(terminal)
+        with worker(terminal, services, "spare", PREFECT_FLOWS_HEARTBEAT_FREQUENCY="30"):
+            assert services.ending(run)["message"] == "Its machine stopped answering."
+            (successor,) = terminal.until(lambda: restarts_of(services, run))
+            services.until(successor["id"], training.is_under_way)
+            cancel(services, successor["id"])
+    assert services.state(mistake)["type"] == "FAILED" and not restarts_of(services, mistake)
+
+
+def test_up_restarts_what_a_power_cut_ended_but_not_what_ctrl_c_did(terminal):
+    home, training = {"PREFECT_HOME": str(terminal.folder.parent / "laptop")}, Training(terminal)
+    with terminal.up("endless", **home) as services:
+        run = services.submit("teacher", config="smoke", workdir="endless", overrides=ENDLESS, with_inputs=True)
+        services.until(run, training.is_under_way)
+        lose_power(terminal, services.process)
+    training = Training(terminal)
+    with terminal.up("endless", **home) as services:
+        (successor,) = restarts_of(services, run)
+        services.until(successor["id"], training.is_under_way)
+        services.process.send_signal(signal.SIGINT)
+        assert services.process.wait(120) == 0
+    with terminal.up("endless", **home) as services:
+        assert [it["state_type"] for it in services.runs("teacher")] == ["CRASHED", "CRASHED", "CANCELLED"]
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)])

@@ -55,6 +55,11 @@ def test_both_uis_show_the_earlier_run_and_link_to_each_other(terminal, services
         run, flow_run = tracked[artifact.manifest().info["mlflow_run"]], services.runs(artifact.stage)[0]
         assert (run["status"], flow_run["state_type"]) == ("FINISHED", "COMPLETED")
         assert f"/runs/flow-run/{flow_run['id']})" in run["tags"]["mlflow.note.content"]
+        assert run["run_name"] == flow_run["name"] == f"{stage} smoke"
+        link, *_ = services.post(
+            "artifacts/filter", artifacts={"flow_run_id": {"any_": [flow_run["id"]]}, "key": {"any_": ["mlflow-run"]}}
+        )
+        assert f"(http://127.0.0.1:5000/#/experiments/1/runs/{run['run_id']}?" in link["data"]
         assert sum("running in" in line for line in services.logs(flow_run["id"])) == 1
 
 
@@ -102,6 +107,7 @@ def test_a_deployment_fails_with_its_cause_and_a_rerun_goes_on(terminal, service
 
     state, lines = ending(PREFECT_API_URL=services.api)
     assert state["type"] == "FAILED" and "generate needs the stage prepare" in state["message"]
+    assert "or first run prepare, then teacher." in state["message"]
     assert "Traceback" not in "".join(lines), lines
 
     state, _ = ending("-p", "with_inputs=true")  # from a terminal that knows of no server
