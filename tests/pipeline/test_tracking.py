@@ -26,6 +26,8 @@ from xyzflow.models.networks.transformer import Size, Transformer
 from xyzflow.models.schedule import Schedule
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.job import Job
+from xyzflow.pipeline.reporting.overview import Overview
+from xyzflow.pipeline.reporting.results import Results, Row
 from xyzflow.pipeline.tracking import FlowRun, embedded, forget, outbox, send_pending, sender, track
 from xyzflow.pipeline.tracking.embedded import Embedded, Writer
 from xyzflow.pipeline.tracking.mlflow_run import all_pages
@@ -33,6 +35,7 @@ from xyzflow.pipeline.tracking.outbox import Outbox
 from xyzflow.pipeline.tracking.redaction import redacted
 from xyzflow.pipeline.tracking.sender import collecting
 from xyzflow.storage.errors import StorageError
+from xyzflow.storage.folder import Folder
 
 from ..forking import Forked
 
@@ -149,6 +152,31 @@ def test_evaluated_models_are_child_runs_once_each(job, tmp_path):
     for run in children:
         assert (run.data.metrics, run.data.params) == ({"distance": 4.0}, {"schedule": "[5, 4]"})
         assert [file.path for file in client.list_artifacts(run.info.run_id)] == ["samples.png"]
+
+
+def test_an_evaluations_run_names_the_best_model_that_is_neither_teacher_nor_floor(job, tmp_path):
+    distances = {"teacher": 2.0, "diverged": float("nan"), "undistilled": 9.0, "regression": 3.0, "real data": 1.0}
+    *rows, floor = (Row(name, 40, 14, {"frechet_distance": value}) for name, value in distances.items())
+    PICTURE.save(tmp_path / "samples.png")
+    overview = Overview.of_evaluation(
+        Results("net", "FD", "<b> of https://u:pw@h/x", rows, floor, []), Folder(tmp_path)
+    )
+    job = Job.open("smoke", str(job.workdir), ["seed=1"])
+    artifact = job.workdir.artifact("evaluate", {"prepare": "f" * 64, "evaluate.models": {"teacher": {"model": "a"}}})
+    with stage(job, artifact) as tracker:
+        for _ in range(2):
+            tracker.overview(overview)
+    data = run_of(client_of(job), artifact).data
+    assert data.metrics == {"best_frechet_distance": 3.0, "teacher_frechet_distance": 2.0}
+    assert data.params == {"evaluate.models": '["teacher"]'}
+    assert [data.tags[name] for name in ("best_model", "workdir", "overrides")] == [
+        "regression",
+        str(job.workdir),
+        "seed=1",
+    ]
+    note = data.tags["mlflow.note.content"]
+    assert [note.count(part) for part in ("regression, with FD 3.00", "![samples]", "xyzflow evaluate")] == [1, 1, 1]
+    assert "<b>" not in note and "pw" not in note.partition("---")[0]
 
 
 def test_a_registered_model_loads_after_the_work_directory_has_moved(job, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from xyzflow.models.errors import ModelError
@@ -19,6 +20,7 @@ from xyzflow.pipeline.metrics import adm, sampling
 from xyzflow.pipeline.metrics.extractor import Extractor
 from xyzflow.pipeline.metrics.image_sets import training_images
 from xyzflow.pipeline.reporting import plots
+from xyzflow.pipeline.reporting.pictures import picture_grid
 from xyzflow.pipeline.reporting.results import METRICS, Results
 from xyzflow.pipeline.stage_models import load_model
 from xyzflow.pipeline.stages.evaluate import EvaluateStage
@@ -129,6 +131,13 @@ def test_every_model_is_a_run_with_the_same_metrics_beside_the_floor(whole):
         assert grid.startswith(b"\x89PNG")
     assert [row.steps for row in whole.results.rows] == [28, 14, 14, 14]
     assert whole.metrics[floor]["class_accuracy"] > 0.8
+
+
+def test_grids_name_the_class_of_each_column(whole):
+    picture = Image.open(whole.folder / "grids" / "teacher.png")
+    names = picture_grid(torch.zeros(40, 1, 8, 8, dtype=torch.uint8), 10, list("0123456789") * 4)
+    strip = (0, 0, names.width, 12)
+    assert picture.size == names.size and picture.crop(strip).tobytes() == names.crop(strip).tobytes()
 
 
 def test_the_summary_fits_100_columns_and_says_where_the_pictures_are(whole):

@@ -74,6 +74,7 @@ def test_a_failed_cell_loses_no_other_and_a_rerun_makes_only_what_is_missing(swe
 
     page = sweep.artifact().folder.read("report.html").decode()
     assert "<script" not in page and "&lt;script&gt;" in page
+    assert page.count('class="best"') == 1 and "The teacher has no score yet" in page
     pictures = [Image.open(io.BytesIO(b64decode(it.partition(",")[2]))) for it in re.findall(r'src="(.*?)"', page)]
     assert [picture.format for picture in pictures] == ["PNG"] * 4 + ["GIF"]
 
@@ -82,6 +83,7 @@ def test_a_failed_cell_loses_no_other_and_a_rerun_makes_only_what_is_missing(swe
     children = client.search_runs([parent.experiment_id], f"tags.`mlflow.parentRunId` = '{parent.run_id}'")
     distances = {run.info.run_name: run.data.metrics["frechet_distance"] for run in children}
     assert parent.status == "FINISHED" and len(children) == 2
+    assert f"{client.get_run(parent.run_id).data.tags['best_model']}, seed 0" == min(distances, key=distances.get)
     assert distances["plain, seed 0"] == own["frechet_distance"]
 
     assert "sweep" in [artifact.stage for artifact, *_ in review([sweep.job]).unused]
@@ -122,7 +124,7 @@ def test_a_row_shows_the_mean_and_deviation_of_its_seeds():
 def test_a_row_is_best_within_some_time_only_if_no_faster_one_is_better():
     metrics = {"slow": (9, 1), "slow and poor": (8, 3), "fast": (1, 4), "middling": (2, 2)}
     results = Results("classifier", "FD", "digits", [SimpleNamespace(samples=8)], None, [], "a CPU")
-    cells = [SimpleNamespace(name=name, row=StudyRow(name)) for name in metrics]
+    cells = [SimpleNamespace(name=name, row=StudyRow(name), model="regression") for name in metrics]
     found = {
         name: cell_results.CellResult(
             "", results, 1, {"seconds_per_image": seconds, "frechet_distance": distance}, b"", {}
@@ -133,6 +135,7 @@ def test_a_row_is_best_within_some_time_only_if_no_faster_one_is_better():
     assert [row[0] for row in Summary(sweep, found, {}).budget_grid()[1:]] == ["fast", "middling", "slow"]
     found["fast"] = replace(found["fast"], results=replace(results, extractor="another"))
     assert Summary(sweep, found, {}).budget_grid() == []
+    assert Summary(sweep, found, {}).verdict().startswith("No row is best")
 
 
 def test_the_animation_has_a_frame_for_each_step_and_ends_on_the_samples(trained):
