@@ -1,5 +1,5 @@
 # Deploy with `prefect deploy --all`, once a worker has made the pool:
-#   prefect worker start --pool xyzflow --type process --install-policy never
+#   python -m xyzflow.flows.worker
 name: xyzflow
 
 # Workers have XYZFlow installed, so there is no code to fetch. Relative paths start from the worker's own folder.

@@ -104,9 +104,8 @@ class Service:
         environment: Mapping[str, str],
         log: Path,
         hint: str = "",
-        grace: float = GRACE + 10,
     ) -> None:
-        self.name, self.log, self.hint, self.grace = name, log, hint, grace
+        self.name, self.log, self.hint = name, log, hint
         with log.open("wb") as output:
             self.process = spawn(module, arguments, {"PYTHONUNBUFFERED": "1", **environment}, output)
 
@@ -114,7 +113,7 @@ class Service:
         return self
 
     def __exit__(self, *_: object) -> None:
-        stop([self.process], self.grace)
+        stop([self.process], GRACE + 10)
 
     def check(self) -> None:
         if self.process.poll() is not None:

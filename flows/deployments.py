@@ -18,8 +18,9 @@ from .end_to_end import pipeline
 from .restarts import watch_for_lost_machines
 from .stages import FLOWS, generate_shards
 from .studies import sweep
+from .worker import POOL
 
-NAME = POOL = "xyzflow"
+NAME = "xyzflow"
 
 DEPLOYED = [pipeline, *FLOWS.values(), generate_shards, sweep]
 

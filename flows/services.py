@@ -8,7 +8,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ..pipeline.errors import PipelineError
-from ..pipeline.stopping import CHECKPOINT_GRACE
 from ..pipeline.tracking import links, ui
 from ..pipeline.tracking.places import state_folder
 from ..pipeline.tracking.sender import collecting
@@ -18,6 +17,7 @@ from ..storage.folder import Folder
 from ..storage.leases import Lease
 from .children import HOST, Service, exit_on_sigterm
 from .server import PORT, home, own_server
+from .worker import ARGUMENTS, WorkerService
 
 WORKER = "xyzflow-up"
 
@@ -61,11 +61,12 @@ def up(workdir: str, prefect_port: int = PORT, mlflow_port: int = links.PORT) ->
             services.append(stack.enter_context(_mlflow(place, mlflow_port, logs)))
 
         services.append(stack.enter_context(own_server(prefect_port, logs / "prefect.log", True, start_mlflow)))
-        from .deployments import POOL, register
+        from .deployments import register
         from .restarts import cancel_restarts, restart_orphans
 
         def on_exit(kind: type[BaseException] | None, *_: object) -> None:
             if kind is KeyboardInterrupt:  # the user has stopped the runs, though Prefect takes that for a crash
+                restart_orphans(WORKER)  # those that had not begun
                 cancel_restarts("Ctrl-C stopped `xyzflow up`. Retry this run to go on from its checkpoint.")
 
         register()
@@ -74,7 +75,7 @@ def up(workdir: str, prefect_port: int = PORT, mlflow_port: int = links.PORT) ->
         stack.push(on_exit)
         mlflow = f"http://{HOST}:{mlflow_port}"
         services[0].wait_for(f"{mlflow}/health")
-        services.append(stack.enter_context(_worker(POOL, mlflow, logs)))
+        services.append(stack.enter_context(_worker(mlflow, logs)))
         prefect, parameter = f"http://{HOST}:{prefect_port}", shlex.quote(f"workdir={workdir}")
         runs = f"{mlflow}/{runs_page}"
         print(_READY.format(prefect=prefect, mlflow=runs, workdir=parameter, here=Path.cwd(), logs=logs), flush=True)
@@ -100,8 +101,7 @@ def _mlflow(workdir: Workdir, port: int, logs: Path) -> Service:
     return Service("The MLflow server", "uvicorn", arguments, settings, logs / "mlflow.log")
 
 
-def _worker(pool: str, mlflow: str, logs: Path) -> Service:
-    arguments = ["worker", "start", f"--pool={pool}", f"--name={WORKER}", "--type=process", "--install-policy=never"]
+def _worker(mlflow: str, logs: Path) -> Service:
     settings = {"MLFLOW_TRACKING_URI": mlflow, links.UI_URL: mlflow, "PREFECT_WORKER_QUERY_SECONDS": "2"}
-    grace = CHECKPOINT_GRACE + 10  # its flows first get their own
-    return Service("The Prefect worker", "prefect", arguments, settings, logs / "worker.log", grace=grace)
+    arguments = [*ARGUMENTS, f"--name={WORKER}"]
+    return WorkerService("The Prefect worker", "prefect", arguments, settings, logs / "worker.log")

@@ -36,9 +36,9 @@ def services(terminal, services_at):
         yield services
 
 
-def worker(terminal, services, name, heartbeat=30, **environment):
+def worker(terminal, services, name, heartbeat=30, command=WORKER, **environment):
     pace = {"PREFECT_WORKER_QUERY_SECONDS": "1", "PREFECT_WORKER_HEARTBEAT_SECONDS": str(heartbeat)}
-    return terminal.start(*WORKER, f"--name={name}", PREFECT_API_URL=services.api, **pace, **environment)
+    return terminal.start(*command, f"--name={name}", PREFECT_API_URL=services.api, **pace, **environment)
 
 
 def lose_power(terminal, process):
@@ -121,7 +121,7 @@ def test_a_crashed_run_starts_again_until_it_has_no_restarts_left(terminal, serv
         return found["id"]
 
     training = Training(terminal)
-    with worker(terminal, services, "pre-empted") as process:
+    with worker(terminal, services, "pre-empted", command=["python", "-m", "xyzflow.flows.worker"]) as process:
         run = services.submit(
             "pipeline", "over-the-weekend", config="smoke", workdir="endless", overrides=ENDLESS, restarts=2
         )
@@ -129,7 +129,8 @@ def test_a_crashed_run_starts_again_until_it_has_no_restarts_left(terminal, serv
         stage = services.runs("teacher")[-1]["id"]
         services.until(run, lambda: services.post("artifacts/filter", artifacts={"flow_run_id": {"any_": [stage]}}))
         process.terminate()
-        assert services.ending(run)["type"] == "CRASHED"
+        assert services.ending(run)["type"] == "CRASHED" and process.wait(60) == 143
+        assert training.checkpoint() > training.start
     with worker(terminal, services, "out of memory") as process:
         for number in 1, 2:
             training, current = Training(terminal), successor(number)
@@ -175,7 +176,7 @@ def test_up_restarts_what_a_power_cut_ended_but_not_what_ctrl_c_did(terminal):
         (successor,) = restarts_of(services, run)
         services.until(successor["id"], training.is_under_way)
         services.process.send_signal(signal.SIGINT)
-        assert services.process.wait(120) == 0
+        assert services.process.wait(120) == 0 and training.checkpoint() > training.start
     with terminal.up("endless", **home) as services:
         assert [it["state_type"] for it in services.runs("teacher")] == ["CRASHED", "CRASHED", "CANCELLED"]
 
