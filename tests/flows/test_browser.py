@@ -152,8 +152,8 @@ def test_picture_cards_show_their_pictures(services, page, pipeline, stage, coun
 def test_compare_shows_the_models_samples_side_by_side(services, page, pipeline):
     runs = [run for run, it in services.tracked().items() if it["run_name"] in ("teacher", "adversarial")][-2:]
     page.goto(f"{services.mlflow}/#/compare-runs?runs={quote(json.dumps(runs))}&experiments={quote(json.dumps(['1']))}")
-    (file := page.get_by_text("samples.png")).evaluate("name => name.scrollIntoView({block: 'center'})")
-    file.dispatch_event("click")  # its row lies over the name
+    page.set_viewport_size({"width": 1920, "height": 1200})  # in less, MLflow's assistant squeezes out the files' list
+    page.get_by_text("samples.png").click()
     expect_pictures(page, "img[alt='samples.png']", 2)
 
 
