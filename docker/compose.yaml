@@ -21,6 +21,7 @@ x-addresses: &addresses
   MLFLOW_TRACKING_URI: http://mlflow:5000
   PREFECT_API_URL: http://prefect:4200/api
   PREFECT_UI_URL: http://127.0.0.1:${PREFECT_PORT:-4200}
+  XYZFLOW_MLFLOW_UI_URL: http://127.0.0.1:${MLFLOW_PORT:-5000}
 
 x-checked: &checked
   interval: 10s
@@ -146,7 +147,7 @@ services:
   worker:
     <<: *xyzflow
     # One run at a time, so that the parts of a fanned-out stage go to different workers.
-    command: [prefect, worker, start, --pool=xyzflow, --type=process, --install-policy=never, --limit=1, --with-healthcheck]
+    command: [python, -m, xyzflow.flows.worker, --limit=1, --with-healthcheck]
     environment:
       <<: *addresses
       PREFECT_WORKER_WEBSERVER_HOST: 127.0.0.1
