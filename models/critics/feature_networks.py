@@ -1,4 +1,4 @@
-"""Two convolutional networks. Each gives a few layers of features, (image, position, width)."""
+"""Two convolutional networks. Each gives a few layers of features, (image, row, column, width)."""
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,6 @@ WIDTHS = (24, 48, 96)
 HIDDEN = 256
 RESNET = ("ResNet", "microsoft/resnet-18")
 RESNET_SIDE = 64
-RESNET_STAGES = 2
 
 
 class AuxiliaryClassifier(nn.Module):
@@ -36,21 +35,21 @@ class AuxiliaryClassifier(nn.Module):
         x, layers = pixels, []
         for convolution in self.convolutions:
             x = leaky_relu(convolution(x), SLOPE)
-            layers.append(x.flatten(2).mT)
-        return [*layers, leaky_relu(self.hidden(x.flatten(1)), SLOPE)[:, None]]
+            layers.append(x.movedim(1, 3))
+        return [*layers, leaky_relu(self.hidden(x.flatten(1)), SLOPE)[:, None, None]]
 
     def logits(self, pixels: Tensor) -> Tensor:
         """The classes of real images, and then those of generated ones."""
-        return self.output(self(pixels)[-1][:, 0])
+        return self.output(self(pixels)[-1].flatten(1))
 
 
 class ResNetStages(nn.Module):
     """The early stages of a pretrained ResNet, which see edges and texture."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, stages: int) -> None:
         super().__init__()
         resnet = load_pretrained(pretrained_weights(source, *RESNET).parent)
-        self.stem, self.stages = resnet.embedder, resnet.encoder.stages[:RESNET_STAGES]
+        self.stem, self.stages = resnet.embedder, resnet.encoder.stages[:stages]
         self.eval().requires_grad_(False)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
 
@@ -60,7 +59,7 @@ class ResNetStages(nn.Module):
         x, layers = self.stem(normalised((larger + 1) / 2).contiguous(memory_format=torch.channels_last)), []
         for stage in self.stages:
             x = stage(x)
-            layers.append(x.flatten(2).mT)
+            layers.append(x.movedim(1, 3))
         return layers
 
 

@@ -88,7 +88,7 @@ def fill_budget(job: Job, timings: Timings, seconds: float, overrides: Sequence[
     job = sized(counts)
     for name, estimate in estimates(job, timings).items():
         section = "data" if name == "prepare" else name
-        if estimate.count or estimate.setup > 60:
+        if estimate.units or estimate.setup > 60:
             reasons[section] = f"{reasons.get(section, '')} `{name}` takes about {duration(estimate.seconds)}.".lstrip()
     return job
 

@@ -28,11 +28,11 @@ FORWARD = 1 / 3
 class Estimate(NamedTuple):
     setup: float  # seconds, whatever the count
     each: float  # seconds for each of the stage's units
-    count: int
+    units: int
 
     @property
     def seconds(self) -> float:
-        return self.setup + self.each * self.count
+        return self.setup + self.each * self.units
 
 
 def estimates(job: Job, timings: Timings) -> dict[str, Estimate]:

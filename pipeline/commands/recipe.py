@@ -52,6 +52,7 @@ AUTOENCODER, LATENT_WIDTH, LATENT_SIDE = "stabilityai/sd-vae-ft-ema", 512, 256
 """From this width on, colour images of this side or more become latents."""
 INSPECTED = 32
 GUIDANCE = 1.5
+MANY_IMAGES = 8000  # with fewer, a sample that is drawn to its nearest one might copy it
 
 
 @dataclass
@@ -86,6 +87,8 @@ def choose_recipe(config: Config, seconds: float) -> Recipe:
         recipe.settings["student.history_bias"] = None if gpus else -4  # on a GPU it costs the fused kernels
 
     recipe.settings["adversarial.loss"] = "perceptual"
+    if config.data.source is not None and len(open_source(config.data)) >= MANY_IMAGES:
+        recipe.settings |= {"adversarial.resnet_stages": 3, "adversarial.precision_weight": 0.2}
     if config.data.source is None:
         recipe.settings["adversarial.steps"] = 0
         recipe.reasons["adversarial"] = "There are no real images. To fine-tune on some, give `xyzflow init` --data."

@@ -40,7 +40,7 @@ MODEL_SAMPLES = 10_000
 class Sampling(NamedTuple):
     """How a MODEL among the samples is sampled."""
 
-    count: int | None = None
+    images: int | None = None
     seed: int = 0
     trusted: bool = False
 
@@ -88,7 +88,7 @@ def score(
     with scratch() as temporary:
         cache = Cache(Workdir(workdir or temporary / "cache"))
         extractor = pretrained or cache.classifier(real)  # type: ignore[arg-type]
-        count = models.count or min(MODEL_SAMPLES, real.count if real else MODEL_SAMPLES)
+        count = models.images or min(MODEL_SAMPLES, real.count if real else MODEL_SAMPLES)
         comparison = Comparison(target, None, count, extractor, cache, best_device())
         for name, source in zip(names, samples, strict=True):
             if source not in loaded:

@@ -35,16 +35,19 @@ distill:
   log_every: 10
 adversarial:
   loss: perceptual
-  steps: 500
+  steps: 1200
   batch_size: 32
   lr: 2e-4
   muon_lr: 4e-3
   warmup_steps: 10
-  decay_steps: 500
+  decay_steps: 1200
   checkpoint_every: 50
-  validate_every: 250
+  validate_every: 600
   validation_samples: 1024
   log_every: 10
+  resnet_stages: 3
+  classifier_steps: 4000
+  precision_weight: 0.2
   # For hinge and frechet:
   norm_group: 8
   start_step: 20

@@ -105,6 +105,9 @@ OTHER_VALUES = {
     "adversarial.loss": ["frechet"],
     "adversarial.options": [{"group": 2}],
     "adversarial.resnet": ["{home}/resnet1"],
+    "adversarial.resnet_stages": [1],
+    "adversarial.classifier_steps": [1],
+    "adversarial.precision_weight": [0.2],
     "adversarial.population_decay": [0.5],
     "adversarial.discriminator_lr": [0.1],
     "adversarial.weight": [1],
@@ -155,7 +158,7 @@ KEYS = [
     for key in getattr(field.annotation, "model_fields", [""])
 ]
 CASES = [("hinge", key) for key in KEYS] + [
-    (loss, key) for loss in ("frechet", "perceptual") for key in KEYS if key.startswith("adversarial.")
+    (loss, key) for loss in ("frechet", "perceptual", "projected") for key in KEYS if key.startswith("adversarial.")
 ]
 
 

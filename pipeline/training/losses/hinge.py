@@ -10,14 +10,17 @@ from torch import Tensor
 
 from ....models.critics.discriminator import Discriminator
 from ....models.losses import discriminator_hinge_loss, generator_hinge_loss
-from ...config.section import BatchSize, Rate
+from ...config.section import BatchSize, Rate, Section
 from ..optimiser import Metrics, Optimiser, Stateful
 from ..seeding import seeded
 from .base import BalancedSettings, Loss, Setup
 
 
-class HingeSettings(BalancedSettings):
+class DiscriminatorSettings(Section):
     discriminator_lr: Rate = Field(1e-3, description="The heads' learning rate")
+
+
+class HingeSettings(BalancedSettings, DiscriminatorSettings):
     norm_group: BatchSize = Field(6, description="Samples that the heads' batch norm groups; divides the batch")
 
 

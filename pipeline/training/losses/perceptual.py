@@ -1,86 +1,58 @@
 """The student's samples take on the statistics of real images, or of the teacher's, in two convolutional networks."""
 
-import math
-from collections.abc import Iterable
-from typing import Any, ClassVar
+from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.functional import cross_entropy
 
-from ....models.critics.feature_networks import AuxiliaryClassifier, ResNetStages, resnet_fingerprint
-from ....models.critics.population import LayerPopulation, class_moments, no_moments
-from ....models.model import Model
-from ....models.noise import generator, starting_noise
-from ....storage.order import batch_indices
-from ...config.section import Section
-from ...sources import open_source
-from ..classifier import train_classifier
-from ..optimiser import Metrics, Stateful
-from ..real import RealData
-from ..seeding import seeded
-from .base import Loss, Setup
-
-FITTED_ON, FITTED_A_CLASS = 8192, 32  # images behind the target statistics: the larger of the two
-LEAST_A_CLASS = 8  # with fewer images than this, the classes are pooled
-RESNET_WEIGHT = 1.4  # the two networks' gradients are then about equal
-CHUNK_PIXELS = 2**16
-TUNED_WIDTH = 64  # the rates are for it, and a step of one size changes a wider network more
+from ....models.critics.exemplars import Exemplars
+from ...config.section import Real
+from ..optimiser import Metrics
+from .base import Setup
+from .feature_loss import FeatureLoss, FeatureSettings
 
 MEAN_RATE = 0.3  # a running mean that lags behind the student makes it oscillate
 CLASS_RATE = 0.05
 POINTS_PER_DIMENSION, FASTEST = 16, 0.4  # behind a running covariance, and its highest rate
 
-MOST_STEPS, EPOCHS = 1500, 8  # of the auxiliary classifier
-REAL, GENERATED = 48, 16  # in its batch
-NOISE = 0.1  # without it, faint noise in the background would give every generated image away
+CLASS_WEIGHT, SPREAD_WEIGHT = 1 / 15, 5
+"""For each unit of `precision_weight`: the cross-entropy's weight, and the rise in that of its layers' statistics."""
+READ = 256  # examples at a time
 
 
-class PerceptualSettings(Section):
-    resnet: str = Field("microsoft/resnet-18", description="A ResNet's hub name or folder")
+class PerceptualSettings(FeatureSettings):
+    precision_weight: Real = Field(0.0, ge=0, description="How strongly a sample is drawn to its nearest real image")
 
 
-class PerceptualLoss(Loss):
+class PerceptualLoss(FeatureLoss):
     Settings = PerceptualSettings
     rates: ClassVar = {"lr": 2e-4, "muon_lr": 4e-3}
-    needs_real_data, with_regression, bounded = False, False, True
     momentum = 0.75  # with more, the student overshoots the running statistics
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        student, device, self.data = setup.student, self.ranks.device, setup.data
-        self.samples, classes = self.settings.validation_samples, len(student.classes)
-        self.classes = classes if len(self.data) >= LEAST_A_CLASS * classes else 1
-        self.chunk = max(1, CHUNK_PIXELS // max(32**2, math.prod(student.image_shape[1:])))
-        self.fitted_on = _fitted_on(self.data.pictured, self.classes)
-        self.order = batch_indices(setup.seed, 0, max(self.fitted_on, self.samples), self.data.pictured)
-        self.classifier = self.resnet = None
-        if isinstance(self.data, RealData):  # it has nothing to tell the teacher's own samples from
-            with seeded(setup.seed):
-                self.classifier = AuxiliaryClassifier(student.grid.shape, self.classes).requires_grad_(False).to(device)
-        if student.in_pixels or student.autoencoder:
-            self.resnet = ResNetStages(self.settings.resnet).to(device)
-        blank = (torch.zeros(1, *shape, device=device) for shape in (student.grid.shape, student.image_shape))
-        layers = self._features(*blank)
-        pretrained = len(self.resnet.stages) if self.resnet else 0
-        self.weights = [1.0] * (len(layers) - pretrained) + [RESNET_WEIGHT] * pretrained
-        self.populations = [LayerPopulation(x.shape[1], x.shape[2], self.classes).to(device) for x in layers]
+        self.shape_layers = range(self.classifier_layers)[-2:] if self.settings.precision_weight else range(0)
+        for layer in self.shape_layers:  # or the samples would gather around the most usual examples
+            self.weights[layer] += SPREAD_WEIGHT * self.settings.precision_weight
 
     def __call__(self, fake: Tensor, real: Tensor, labels: Tensor, share: float) -> Tensor:
-        layers = zip(self.weights, self.populations, self._features(fake, self._decoded(fake)), strict=True)
-        return torch.stack([weight * p.loss(p.project(x), labels % self.classes) for weight, p, x in layers]).sum()
-
-    def begin(self) -> None:
-        if self.classifier is not None:
-            if self.ranks.first:
-                network, steps = self.classifier.requires_grad_(), _classifier_steps(len(self.data))
-                train_classifier("classifier", network, self._examples, steps, lr=2e-3, warmup=20)
-            self._agree(self.classifier.requires_grad_(False))
-        real = map(self._real, self.ranks.chunks(self.fitted_on, self.chunk))
-        for population, moments in zip(self.populations, self._moments(real, projected=False), strict=True):
-            population.fit(moments)
-            self._agree(population)  # an eigenvector's sign may differ between machines
+        features, labels = self._features(fake, self._decoded(fake)), labels % self.classes
+        projected = self._projected(features)
+        layers = zip(self.weights, self.populations, projected, strict=True)
+        loss = torch.stack(
+            [weight * population.loss(x.flatten(1, 2), labels) for weight, population, x in layers]
+        ).sum()
+        if self.shape_layers:
+            assert self.classifier is not None
+            either = self.classifier.output(features[self.shape_layers[-1]].flatten(1)).unflatten(1, (2, -1))
+            malformed = CLASS_WEIGHT * cross_entropy(either.logsumexp(1), labels)
+            malformed += sum(self.exemplars[layer].loss(projected[layer], labels) for layer in self.shape_layers)
+            loss = loss + self.settings.precision_weight * malformed
+        return loss
 
     def update(self) -> Metrics:
         for population in self.populations:
@@ -89,88 +61,17 @@ class PerceptualLoss(Loss):
             population.update(MEAN_RATE, CLASS_RATE, min(FASTEST, points / (POINTS_PER_DIMENSION * width)))
         return {}
 
-    def state(self) -> dict[str, Stateful]:
-        own: dict[str, Stateful] = {"sorter": self.classifier} if self.classifier else {}  # as checkpoints name it
-        return own | {"populations": nn.ModuleList(self.populations)}
-
-    def distance(self, model: Model) -> float:
-        samples = (self._sampled(model, rows) for rows in self.ranks.chunks(self.samples, self.chunk))
-        layers = zip(self.weights, self.populations, self._moments(samples, projected=True), strict=True)
-        return sum(weight * population.distance(moments) for weight, population, moments in layers)
-
-    @classmethod
-    def check(cls, settings: Any, pixels: bool, classes: int) -> None:
-        resnet_fingerprint(settings.resnet)
-
-    @classmethod
-    def rates_at(cls, width: int) -> dict[str, float | None]:
-        return {key: float(f"{rate * min(1, TUNED_WIDTH / width):.2g}") for key, rate in cls.rates.items()}
-
-    @classmethod
-    def setup_samples(cls, config: Any) -> int:
-        images = len(open_source(config.data)) if config.data.source else config.generate.count
-        return _fitted_on(images, 1) + _classifier_steps(images) * bool(config.data.source)
-
-    @classmethod
-    def key(cls, settings: Any) -> dict[str, Any]:
-        return super().key(settings) | {"resnet": resnet_fingerprint(settings.resnet)}
-
-    def _examples(self, step: int) -> tuple[Tensor, Tensor]:
-        """Real states, and the teacher's stored ones as classes of their own."""
+    @cached_property
+    def exemplars(self) -> dict[int, Exemplars]:
+        """Of the images behind the statistics. They follow from the checkpoint's networks, so it need not hold them."""
         assert self.classifier is not None
-        seed, random = self.setup.seed, generator("sorter", self.setup.seed, step)
-        real, labels = self.data.read(batch_indices(seed, step, REAL, len(self.data)), random.random(REAL) < 0.5)
-        states, generated = self.setup.store.read(batch_indices(seed, step, GENERATED, self.setup.trajectories))
-        states = torch.cat([real, self._shown(torch.from_numpy(states[:, -1]).float())])
-        states += NOISE * torch.from_numpy(random.standard_normal(states.shape, np.float32))
-        kinds = torch.cat([labels % self.classes, torch.from_numpy(generated) % self.classes + self.classes])
-        return self.classifier.logits(states.to(self.ranks.device)), kinds.to(self.ranks.device)
-
-    def _agree(self, module: nn.Module) -> None:
-        module.load_state_dict(
-            self.ranks.broadcast({name: tensor.cpu() for name, tensor in module.state_dict().items()})
-        )
-
-    def _shown(self, states: Tensor) -> Tensor:
-        """As users will get them."""
-        return states.clamp(-1, 1) if self.setup.student.in_pixels else states
-
-    def _decoded(self, states: Tensor) -> Tensor:
-        autoencoder = self.setup.student.autoencoder
-        return states if autoencoder is None else autoencoder.decode(states)
-
-    def _features(self, states: Tensor, pixels: Tensor) -> list[Tensor]:
-        """The classifier reads the states, even if they are latents, and the ResNet their images."""
-        with self.ranks.autocast():
-            own = self.classifier(self._shown(states)) if self.classifier else []
-            return [x.float() for x in own + (self.resnet(pixels.clamp(-1, 1)) if self.resnet else [])]
-
-    @torch.no_grad()
-    def _moments(self, batches: Iterable[tuple[Tensor, Tensor, Tensor]], projected: bool) -> list[Tensor]:
-        """Each layer's, over all ranks, from batches of states, pixels and labels."""
-        totals = [no_moments(p.basis.shape[projected], self.classes).to(self.ranks.device) for p in self.populations]
-        for batch in batches:
-            states, pixels, labels = (part.to(self.ranks.device) for part in batch)
-            for total, p, x in zip(totals, self.populations, self._features(states, pixels), strict=True):
-                total += class_moments(p.project(x) if projected else x, labels % self.classes, self.classes)
-        return [self.ranks.sum(total) for total in totals]
-
-    def _real(self, rows: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
-        indices, mirrored = self.order[rows], rows % 2 == 1
-        states, labels = self.data.read(indices, mirrored)
-        return states, self.data.pixels(indices, mirrored) if self.setup.student.autoencoder else states, labels
-
-    def _sampled(self, model: Model, rows: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
-        _, labels = self.data.read(self.order[rows])
-        noise = starting_noise("validate", self.setup.seed, rows.tolist(), model.grid.shape)
-        with self.ranks.autocast():
-            states = model.sample_latents(labels, noise)
-        return states, self._decoded(states), labels
-
-
-def _fitted_on(images: int, classes: int) -> int:
-    return min(images, max(FITTED_ON, FITTED_A_CLASS * classes))
-
-
-def _classifier_steps(images: int) -> int:
-    return min(MOST_STEPS, math.ceil(EPOCHS * images / REAL))
+        found: dict[int, list[Tensor]] = {layer: [] for layer in self.shape_layers}
+        labels = []
+        for start in range(0, self.fitted_on, READ):
+            rows = np.arange(start, min(start + READ, self.fitted_on))
+            states, classes = (part.to(self.ranks.device) for part in self.data.read(self.order[rows], rows % 2 == 1))
+            projected = self._projected(self.classifier(states))
+            labels.append(classes % self.classes)
+            for layer, parts in found.items():
+                parts.append(projected[layer])
+        return {layer: Exemplars(torch.cat(parts), torch.cat(labels)) for layer, parts in found.items()}

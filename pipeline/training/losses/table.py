@@ -13,8 +13,14 @@ from .base import BalancedSettings, Loss, Setup
 from .frechet import FrechetLoss
 from .hinge import HingeLoss
 from .perceptual import PerceptualLoss
+from .projected import ProjectedLoss
 
-LOSSES: dict[str, type[Loss]] = {"hinge": HingeLoss, "frechet": FrechetLoss, "perceptual": PerceptualLoss}
+LOSSES: dict[str, type[Loss]] = {
+    "hinge": HingeLoss,
+    "frechet": FrechetLoss,
+    "perceptual": PerceptualLoss,
+    "projected": ProjectedLoss,
+}
 SETTING = "adversarial.loss"
 
 

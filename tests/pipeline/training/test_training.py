@@ -90,9 +90,9 @@ def test_two_processes_take_over_from_one_and_reach_the_same_weights(trained, st
     assert_close(launch(stage, job(trained, "compute.processes=2")).path, expected)
 
 
-@pytest.mark.parametrize("loss", ["frechet", "perceptual"])
-def test_a_matching_loss_resumes_exactly_and_on_two_processes(trained, loss, request):
-    settings = request.getfixturevalue(loss) if loss == "perceptual" else ["adversarial.loss=frechet"]
+@pytest.mark.parametrize("loss", ["frechet", "perceptual", "projected"])
+def test_a_matching_loss_resumes_exactly_and_on_two_processes(trained, loss, perceptual):
+    settings = [*perceptual[1:] * (loss != "frechet"), f"adversarial.loss={loss}", "adversarial.precision_weight=0.2"]
     expected = last_checkpoint(run_stage("adversarial", job(trained, *settings)).path)
     for processes, compare in (1, assert_identical), (2, assert_close):
         shutil.rmtree(trained / "adversarial")

@@ -1,0 +1,4 @@
+# A fashion student with one step for each patch.
+preset: fashion
+student:
+  schedule: [1, 1, 1, 1]

@@ -1,0 +1,168 @@
+"""What `perceptual` and `projected` share: two frozen convolutional networks, and real images' statistics in them."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from ....models.critics.feature_networks import AuxiliaryClassifier, ResNetStages, resnet_fingerprint
+from ....models.critics.population import LayerPopulation, class_moments, no_moments
+from ....models.model import Model
+from ....models.noise import generator, starting_noise
+from ....storage.order import batch_indices
+from ...config.section import Count, Section, Whole
+from ...sources import open_source
+from ..classifier import train_classifier
+from ..optimiser import Stateful
+from ..real import RealData
+from ..seeding import seeded
+from .base import Loss, Setup
+
+FITTED_ON, FITTED_A_CLASS = 8192, 32  # images behind the target statistics: the larger of the two
+LEAST_A_CLASS = 8  # with fewer images than this, the classes are pooled
+RESNET_WEIGHT = 1.4  # the two networks' gradients are then about equal
+CHUNK_PIXELS = 2**16
+TUNED_WIDTH = 64  # the rates are for it, and a step of one size changes a wider network more
+
+EPOCHS = 8  # of the auxiliary classifier, at most
+REAL, GENERATED = 48, 16  # in its batch
+NOISE = 0.1  # without it, faint noise in the background would give every generated image away
+
+
+class FeatureSettings(Section):
+    resnet: str = Field("microsoft/resnet-18", description="A ResNet's hub name or folder")
+    resnet_stages: Whole = Field(2, ge=1, le=4, description="How many of its stages give features")
+    classifier_steps: Count = Field(1500, description="The most steps that the auxiliary classifier trains for")
+
+
+class FeatureLoss(Loss):
+    needs_real_data, with_regression, bounded = False, False, True
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        student, device, self.data = setup.student, self.ranks.device, setup.data
+        self.samples, classes = self.settings.validation_samples, len(student.classes)
+        self.classes = classes if len(self.data) >= LEAST_A_CLASS * classes else 1
+        self.chunk = max(1, CHUNK_PIXELS // max(32**2, math.prod(student.image_shape[1:])))
+        self.fitted_on = _fitted_on(self.data.pictured, self.classes)
+        self.order = batch_indices(setup.seed, 0, max(self.fitted_on, self.samples), self.data.pictured)
+        self.classifier: AuxiliaryClassifier | None = None
+        self.resnet: ResNetStages | None = None
+        if isinstance(self.data, RealData):  # it has nothing to tell the teacher's own samples from
+            with seeded(setup.seed):
+                self.classifier = AuxiliaryClassifier(student.grid.shape, self.classes).requires_grad_(False).to(device)
+        if student.in_pixels or student.autoencoder:
+            self.resnet = ResNetStages(self.settings.resnet, self.settings.resnet_stages).to(device)
+        blank = (torch.zeros(1, *shape, device=device) for shape in (student.grid.shape, student.image_shape))
+        layers = self._features(*blank)
+        self.classifier_layers = own = len(layers) - (len(self.resnet.stages) if self.resnet else 0)
+        self.weights = [1.0] * own + [RESNET_WEIGHT] * (len(layers) - own)
+        shapes = [(math.prod(x.shape[1:3]), x.shape[3]) for x in layers]
+        self.populations = [LayerPopulation(*shape, self.classes).to(device) for shape in shapes]
+
+    def begin(self) -> None:
+        if self.classifier is not None:
+            if self.ranks.first:
+                network, steps = self.classifier.requires_grad_(), _classifier_steps(len(self.data), self.settings)
+                train_classifier("classifier", network, self._examples, steps, lr=2e-3, warmup=20)
+            self._agree(self.classifier.requires_grad_(False))
+        real = map(self._real, self.ranks.chunks(self.fitted_on, self.chunk))
+        for population, moments in zip(self.populations, self._moments(real, projected=False), strict=True):
+            population.fit(moments)
+            self._agree(population)  # an eigenvector's sign may differ between machines
+
+    def state(self) -> dict[str, Stateful]:
+        own: dict[str, Stateful] = {"sorter": self.classifier} if self.classifier else {}  # as checkpoints name it
+        return own | {"populations": nn.ModuleList(self.populations)}
+
+    def distance(self, model: Model) -> float:
+        samples = (self._sampled(model, rows) for rows in self.ranks.chunks(self.samples, self.chunk))
+        layers = zip(self.weights, self.populations, self._moments(samples, projected=True), strict=True)
+        return sum(weight * population.distance(moments) for weight, population, moments in layers)
+
+    @classmethod
+    def check(cls, settings: Any, pixels: bool, classes: int) -> None:
+        resnet_fingerprint(settings.resnet)
+
+    @classmethod
+    def rates_at(cls, width: int) -> dict[str, float | None]:
+        return {key: rate and float(f"{rate * min(1, TUNED_WIDTH / width):.2g}") for key, rate in cls.rates.items()}
+
+    @classmethod
+    def setup_samples(cls, config: Any) -> int:
+        images = len(open_source(config.data)) if config.data.source else config.generate.count
+        return _fitted_on(images, 1) + _classifier_steps(images, config.adversarial) * bool(config.data.source)
+
+    @classmethod
+    def key(cls, settings: Any) -> dict[str, Any]:
+        """Settings at their defaults are left out, so that a new one leaves older runs' keys as they are."""
+        usual = {name: None for name, it in cls.Settings.model_fields.items() if getattr(settings, name) == it.default}
+        return super().key(settings) | usual | {"resnet": resnet_fingerprint(settings.resnet)}
+
+    def _examples(self, step: int) -> tuple[Tensor, Tensor]:
+        """Real states, and the teacher's stored ones as classes of their own."""
+        assert self.classifier is not None
+        seed, random = self.setup.seed, generator("sorter", self.setup.seed, step)
+        real, labels = self.data.read(batch_indices(seed, step, REAL, len(self.data)), random.random(REAL) < 0.5)
+        states, generated = self.setup.store.read(batch_indices(seed, step, GENERATED, self.setup.trajectories))
+        states = torch.cat([real, self._shown(torch.from_numpy(states[:, -1]).float())])
+        states += NOISE * torch.from_numpy(random.standard_normal(states.shape, np.float32))
+        kinds = torch.cat([labels % self.classes, torch.from_numpy(generated) % self.classes + self.classes])
+        return self.classifier.logits(states.to(self.ranks.device)), kinds.to(self.ranks.device)
+
+    def _agree(self, module: nn.Module) -> None:
+        module.load_state_dict(
+            self.ranks.broadcast({name: tensor.cpu() for name, tensor in module.state_dict().items()})
+        )
+
+    def _shown(self, states: Tensor) -> Tensor:
+        """As users will get them."""
+        return states.clamp(-1, 1) if self.setup.student.in_pixels else states
+
+    def _decoded(self, states: Tensor) -> Tensor:
+        autoencoder = self.setup.student.autoencoder
+        return states if autoencoder is None else autoencoder.decode(states)
+
+    def _features(self, states: Tensor, pixels: Tensor) -> list[Tensor]:
+        """The classifier reads the states, even if they are latents, and the ResNet their images."""
+        with self.ranks.autocast():
+            own = self.classifier(self._shown(states)) if self.classifier else []
+            return [x.float() for x in own + (self.resnet(pixels.clamp(-1, 1)) if self.resnet else [])]
+
+    def _projected(self, features: list[Tensor]) -> list[Tensor]:
+        return [population.project(x) for population, x in zip(self.populations, features, strict=False)]
+
+    @torch.no_grad()
+    def _moments(self, batches: Iterable[tuple[Tensor, Tensor, Tensor]], projected: bool) -> list[Tensor]:
+        """Each layer's, over all ranks, from batches of states, pixels and labels."""
+        totals = [no_moments(p.basis.shape[projected], self.classes).to(self.ranks.device) for p in self.populations]
+        for batch in batches:
+            states, pixels, labels = (part.to(self.ranks.device) for part in batch)
+            for total, p, x in zip(totals, self.populations, self._features(states, pixels), strict=True):
+                points = (p.project(x) if projected else x).flatten(1, 2)
+                total += class_moments(points, labels % self.classes, self.classes)
+        return [self.ranks.sum(total) for total in totals]
+
+    def _real(self, rows: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
+        indices, mirrored = self.order[rows], rows % 2 == 1
+        states, labels = self.data.read(indices, mirrored)
+        return states, self.data.pixels(indices, mirrored) if self.setup.student.autoencoder else states, labels
+
+    def _sampled(self, model: Model, rows: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
+        _, labels = self.data.read(self.order[rows])
+        noise = starting_noise("validate", self.setup.seed, rows.tolist(), model.grid.shape)
+        with self.ranks.autocast():
+            states = model.sample_latents(labels, noise)
+        return states, self._decoded(states), labels
+
+
+def _fitted_on(images: int, classes: int) -> int:
+    return min(images, max(FITTED_ON, FITTED_A_CLASS * classes))
+
+
+def _classifier_steps(images: int, settings: FeatureSettings) -> int:
+    return min(settings.classifier_steps, math.ceil(EPOCHS * images / REAL))
