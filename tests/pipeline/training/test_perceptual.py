@@ -1,4 +1,4 @@
-"""The perceptual loss in each configuration: latents, any number of classes, no real data, and bfloat16."""
+"""The losses on frozen features in each configuration: latents, any number of classes, no real data, and bfloat16."""
 
 import numpy as np
 import pytest
@@ -39,21 +39,27 @@ def distances(model):
 
 
 @pytest.mark.parametrize(
-    ("classes", "count", "latent", "precision"),
+    ("loss", "classes", "count", "latent", "precision"),
     [
-        (0, 48, False, "bfloat16"),
-        pytest.param(120, 960, False, "float32", marks=pytest.mark.slow),
-        (1000, 1000, False, "float32"),
-        (2, 48, True, "bfloat16"),
+        ("perceptual", 1000, 1000, False, "float32"),
+        ("perceptual", 2, 48, True, "bfloat16"),
+        ("projected", 0, 48, False, "bfloat16"),
+        pytest.param("perceptual", 0, 48, False, "bfloat16", marks=pytest.mark.slow),
+        pytest.param("perceptual", 120, 960, False, "float32", marks=pytest.mark.slow),
+        pytest.param("projected", 2, 48, True, "float32", marks=pytest.mark.slow),
     ],
 )
-def test_the_samples_move_towards_the_real_images(tmp_path, perceptual, classes, count, latent, precision):
+def test_the_samples_move_towards_the_real_images(tmp_path, perceptual, loss, classes, count, latent, precision):
     settings = [f"data.source={dark_red_photos(tmp_path / 'photos', classes, count)}", f"compute.precision={precision}"]
     settings += ["data={size: 16, channels: 3, limit: null, shard_size: 1000}", "teacher.steps=1", "teacher.lr=1e-6"]
     if latent:
         small.vae().save_pretrained(tmp_path / "vae")
         settings.append(f"data.autoencoder={tmp_path / 'vae'}")
-    settings += [*SHORT, *perceptual, "adversarial.lr=1e-2"]
+    settings += [
+        *SHORT,
+        *perceptual,
+        f"adversarial={{loss: {loss}, lr: 1e-2, precision_weight: 0.2, classifier_steps: 9}}",
+    ]
     before, after = (
         xyzflow.run("smoke", tmp_path / "run", stage, settings).model for stage in ("distill", "adversarial")
     )
