@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import leaky_relu, one_hot
+from torch.nn.functional import avg_pool2d, leaky_relu, one_hot
 
 WIDTH, SLOPE = 48, 0.2
 CLASS_GAIN = 10  # a class's weights get few gradients, so they move further on each
@@ -17,7 +17,7 @@ class MapHead(nn.Module):
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
         self.pointwise = nn.Conv2d(width, WIDTH, 1)
-        self.residual, self.halving = (nn.Conv2d(WIDTH, WIDTH, 3, stride, padding=1) for stride in (1, 2))
+        self.residual, self.coarse = (nn.Conv2d(WIDTH, WIDTH, 3, padding=1) for _ in range(2))
         self.shared = nn.Parameter(torch.randn(2 * WIDTH))
         self.of_class = nn.Parameter(torch.zeros(classes, 2 * WIDTH))
 
@@ -26,7 +26,8 @@ class MapHead(nn.Module):
         x = x + leaky_relu(self.residual(x), SLOPE)
         own = one_hot(labels, len(self.of_class)).float() @ self.of_class  # a GPU sums an index's gradient in any order
         directions = ((self.shared + CLASS_GAIN * own) / math.sqrt(WIDTH))[..., None, None].chunk(2, 1)
-        maps = x, leaky_relu(self.halving(x), SLOPE)
+        # No stride: on a 1×1 map in bfloat16, oneDNN leaves part of such a gradient unwritten.
+        maps = x, leaky_relu(self.coarse(avg_pool2d(x, 2, ceil_mode=True)), SLOPE)
         return [(it * direction).sum(1).float() for it, direction in zip(maps, directions, strict=True)]
 
 
