@@ -108,8 +108,8 @@ class FeatureLoss(Loss):
         assert self.classifier is not None
         seed, random = self.setup.seed, generator("sorter", self.setup.seed, step)
         real, labels = self.data.read(batch_indices(seed, step, REAL, len(self.data)), random.random(REAL) < 0.5)
-        states, generated = self.setup.store.read(batch_indices(seed, step, GENERATED, self.setup.trajectories))
-        states = torch.cat([real, self._shown(torch.from_numpy(states[:, -1]).float())])
+        stored, generated = self.setup.store.read(batch_indices(seed, step, GENERATED, self.setup.trajectories))
+        states = torch.cat([real, self._shown(torch.from_numpy(stored[:, -1]).float())])
         states += NOISE * torch.from_numpy(random.standard_normal(states.shape, np.float32))
         kinds = torch.cat([labels % self.classes, torch.from_numpy(generated) % self.classes + self.classes])
         return self.classifier.logits(states.to(self.ranks.device)), kinds.to(self.ranks.device)

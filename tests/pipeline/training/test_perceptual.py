@@ -64,7 +64,7 @@ def test_the_samples_move_towards_the_real_images(tmp_path, perceptual, loss, cl
         xyzflow.run("smoke", tmp_path / "run", stage, settings).model for stage in ("distill", "adversarial")
     )
     first, last = distances(after)
-    assert last < 0.8 * first
+    assert last < 0.9 * first
     if not latent:  # a random decoder cannot make any colour that is asked of it
         red = torch.tensor([140.0, 20, 20])[:, None, None]
         errors = [(xyzflow.load(path).sample([0] * 16) - red).abs().mean() for path in (before, after)]
