@@ -109,7 +109,7 @@ def test_the_critic_starts_within_the_run_or_the_clash_is_refused():
         ("digits", ["loss=perceptual", "muon_lr=null"], (2e-4, None)),
         ("imagenet-b", ["loss=perceptual"], (1.7e-5, 3.3e-4)),
         ("digits", ["loss=projected"], (1e-4, 1.5e-3)),
-        ("smoke", ["loss=frechet"], (1.5e-4, None)),
+        ("smoke", ["loss=frechet"], (1e-4, None)),
     ],
 )
 def test_a_presets_rates_go_with_its_loss_and_the_users_own_stay(preset, overrides, rates, tmp_path):
