@@ -150,6 +150,8 @@ class StoredModel:
             return found
         if repository.has("model_index.json"):
             raise ModelError(f"{repository} is a diffusers pipeline, not a MODEL. To distil it, set teacher.source.")
+        if repository.has("model.onnx") or repository.has("model.pt2"):
+            raise ModelError(f"{repository} is a graph, which runs as its README.md shows. Name the MODEL behind it.")
         if repository.has("manifest.json"):
             raise ModelError(
                 f"{repository} is not a model yet, or is another stage's. `xyzflow status WORKDIR` tells. While a "

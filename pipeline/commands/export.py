@@ -29,6 +29,8 @@ def export(
     """`form` is `diffusers`, `mlflow`, `onnx` or `pt2`."""
     if re.match(r"\w{2,}:/", os.fspath(out)):  # a Path has lost the second slash
         raise ModelError("OUT must be a local folder. Export there, and upload it afterwards.")
+    if (suffix := Path(out).suffix.lower().lstrip(".")) in GRAPHS and suffix != form:
+        raise ModelError(f"OUT is a folder, and its name does not choose the format. Add --format {suffix}.")
     with new_folder(Path(out).expanduser()) as folder, reachable(model) as source:
         if names_pipeline(source):
             raise ModelError(f"{model} is a diffusers pipeline already, or names one. Export a student instead.")

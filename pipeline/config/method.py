@@ -61,7 +61,7 @@ class Training(Section):
     @model_validator(mode="after")
     def _goes_on(self) -> Self:
         if (checkpoint := CheckpointPath.parse(self.resume_from or "")) and checkpoint.step >= self.steps:
-            raise ValueError(f"its steps must be above the {checkpoint.step:,} that resume_from has done")
+            raise ValueError(f"steps is {self.steps:,}, but must be above the {checkpoint.step:,} of resume_from")
         return self
 
 

@@ -244,6 +244,8 @@ def _explain(problem: ErrorDetails) -> str:
         return f"There is no setting {key}. {hint}"
     if problem["type"] == "missing":
         return f"{key} is missing. Add it."
+    if problem["type"] == "value_error" and key in Config.model_fields and isinstance(problem["input"], dict):
+        return f"In {key}, {message}."
     if problem["type"] == "model_type":
         message = "must hold indented `key: value` lines"
     return f"{key} is {reprlib.repr(problem['input'])}, but {message.removeprefix('Input ')}." if key else message

@@ -44,6 +44,8 @@ class Source:
             self.classes, labels = _classes_and_labels(self._collection, data)
         else:
             self.classes, labels = numbered(1), np.zeros_like(self._collection.labels)
+        self.alphabetical = len(self.classes) > 1 and not (self._collection.numbered or data.class_names)
+        """Whether nothing but the order of their names gives the classes their labels."""
         self._order = _stratified_order(labels)[: data.limit]
         self.labels = labels[self._order].astype(np.int64)
         self.reported: set[str] = set()  # unreadable images that the user has been told of

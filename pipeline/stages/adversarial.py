@@ -31,6 +31,8 @@ class AdversarialStage(Stage):
         config, where = self.config, space(self.config)
         if config.data.source is None and not (where.pixels or where.autoencoder):
             raise PipelineError("Latents with no autoencoder can be fine-tuned only on real data. Set data.source.")
+        if config.data.source is None and config.adversarial.recipe().get("precision_weight"):
+            raise PipelineError("adversarial.precision_weight needs real images. Set it to 0, or set data.source.")
         if config.data.source is not None and len(open_source(config.data)) < 2:
             raise PipelineError("The adversarial stage needs two real images or more. Or set adversarial.steps=0.")
         loss_named(config.adversarial.loss).check(config.adversarial, where.pixels, len(class_names(config)))

@@ -1,6 +1,9 @@
 """Real images into WebDataset shards: pixels, or an autoencoder's latents and enough pixels to score against."""
 
+import json
 import math
+import re
+import shlex
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
@@ -10,6 +13,8 @@ import torch
 from rich.filesize import decimal
 
 from ...models.autoencoder import Autoencoder, describe_autoencoder, from_uint8
+from ...models.files.class_list import WORDNET_ID
+from ...models.labels import numbered
 from ...storage.artifacts import Artifact
 from ...storage.documents import content_hash
 from ...storage.folder import Folder
@@ -172,6 +177,14 @@ def _check_same_classes(source: Source, classes: tuple[str, ...]) -> None:
     if len(source.classes) != len(classes):
         raise PipelineError(
             f"The teacher has {len(classes):,} classes, but {source.name} has {len(source.classes):,}. {remedy}"
+        )
+    ordered = all(name.isdecimal() or re.fullmatch(WORDNET_ID, name) for name in source.classes)
+    if source.alphabetical and not ordered and classes == numbered(len(classes)):
+        listed = json.dumps(source.classes, ensure_ascii=False)
+        example = f"If it learnt them in alphabetical order, add --set {shlex.quote(f'data.class_names={listed}')}"
+        raise PipelineError(
+            f"The teacher's classes have only numbers, and those of {source.name} only names, so it is not known "
+            f"which is which. {remedy} {example if len(source.classes) <= 20 else ''}".strip()
         )
 
 

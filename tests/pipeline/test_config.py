@@ -86,7 +86,7 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
         ("student.schedule=5", "or student.cell=4"),
         ("student.cell=3", "one of 1, 2, 4"),
         ("teacher.size.width=50", "Try 48"),
-        ("adversarial={loss: hinge, norm_group: 7}", "Try 8"),
+        ("adversarial={loss: hinge, norm_group: 7}", "Try adversarial.norm_group=8"),
         ("data.size=512", "over the limit of 32,768"),
         ("data.source=null", "Set data.source"),
     ],

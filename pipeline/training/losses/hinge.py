@@ -65,5 +65,6 @@ class HingeLoss(Loss):
         if batch % min(group, batch):
             nearest = min((n for n in range(1, batch + 1) if batch % n == 0), key=lambda n: abs(n - group))
             raise ValueError(
-                f"adversarial.norm_group {group} must divide adversarial.batch_size {batch}. Try {nearest}."
+                f"adversarial.norm_group {group} must divide adversarial.batch_size {batch}. "
+                f"Try adversarial.norm_group={nearest}."
             )

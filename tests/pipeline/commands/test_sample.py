@@ -8,7 +8,9 @@ from typer.testing import CliRunner
 
 import xyzflow
 from xyzflow.cli import app
+from xyzflow.models.errors import ModelError
 from xyzflow.models.model import Model
+from xyzflow.pipeline.commands.export import export
 from xyzflow.pipeline.commands.score import Sampling, score
 from xyzflow.pipeline.errors import USER_ERRORS
 from xyzflow.pipeline.reporting.pictures import captions, picture_grid
@@ -98,3 +100,9 @@ def test_a_grid_names_each_column_once_and_otherwise_each_image():
     first, second = (np.asarray(mixed)[top : top + strip] for top in (0, strip + plain.height // 2))
     assert first[:, :50].min() < 128 and np.array_equal(first[:, :50], second[:, 100:])
     assert captions([2], classes) == ["sea lion"] and captions([0], ("0",)) == []
+
+
+def test_an_export_named_as_a_graph_asks_for_its_format(trained, tmp_path):
+    with pytest.raises(ModelError, match="Add --format onnx"):
+        export(next(trained.glob("distill/*")), tmp_path / "model.ONNX")
+    assert not (tmp_path / "model.ONNX").exists()

@@ -214,13 +214,14 @@ def test_new_autoencoder_weights_at_the_same_path_get_a_new_artifact(tmp_path, p
     ("classes", "data", "message"),
     [
         (("0",), {}, None),
-        (("0", "1"), {}, None),
+        (("0", "1"), {"class_names": ["dog", "cat"]}, None),
         (("bird", "cat", "dog"), {"class_names": ["bird", "cat", "dog"]}, None),
         (("bird", "cat", "dog"), {}, "teacher has 3 classes, but .* has 2. Set data.class_names"),
         (("dog", "cat"), {}, "another order"),
         (("Dog", "tabby, cat"), {}, "another order: 'cat' is its label 1"),
         (("0", "1"), {"class_names": ["1", "0"]}, "another order"),
         (("0", "1"), {"class_names": ["1", "2"]}, None),
+        (("0", "1"), {}, r"not known which is which.*data.class_names=\["),
         (("cat", "dog"), {"labelled": False}, "has none"),
     ],
 )

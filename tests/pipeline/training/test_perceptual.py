@@ -8,6 +8,7 @@ from PIL import Image
 import xyzflow
 from xyzflow.models import autoencoder
 from xyzflow.models.autoencoder import Autoencoder
+from xyzflow.pipeline.errors import PipelineError
 from xyzflow.storage.checkpoints import Checkpoints
 from xyzflow.storage.folder import Folder
 
@@ -87,3 +88,9 @@ def test_decoding_in_parts_gives_the_gradient_of_decoding_at_once(monkeypatch):
     (found,) = torch.autograd.grad(decoder.decode(latents).square().sum(), latents)
     assert expected.abs().min() > 0
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_a_precision_weight_without_real_data_is_refused(tmp_path, perceptual):
+    config = {"teacher": {"source": KINDS["flow DiT"]().save(tmp_path / "teacher")}}
+    with pytest.raises(PipelineError, match="needs real images"):
+        xyzflow.run(config, tmp_path / "run", "adversarial", [*SHORT, *perceptual, "adversarial.precision_weight=0.2"])
