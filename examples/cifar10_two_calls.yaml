@@ -1,4 +1,4 @@
-# The cifar10 teacher in 2 calls. Regression leaves a grain, which fine-tuning on the teacher's own samples removes.
+# The cifar10 teacher in 2 calls. Regression leaves a grain, which fine-tuning on the teacher's own samples lessens.
 preset: cifar10
 student:
   schedule: [2]
