@@ -78,8 +78,8 @@ class EvaluateStage(Stage):
             "features": pretrained.fingerprint if pretrained else f"classifier, recipe {RECIPE}",
             "reference": reference and reference.fingerprint,
         }
-        if reference is None and self.config.evaluate.training_images != TRAINING_REFERENCE:
-            own["training_images"] = self.config.evaluate.training_images
+        limit = self.config.evaluate.training_images
+        own["training_images"] = limit if reference is None and limit != TRAINING_REFERENCE else None
         if self.against_teacher():
             own["reference"] = identity("teacher", self.config, inputs)
         if self.config.student.fitted:  # every row's error is against it

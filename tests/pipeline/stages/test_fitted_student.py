@@ -237,7 +237,7 @@ def test_the_teacher_stage_is_a_model_while_its_pipeline_is_unchanged(job, tmp_p
 @pytest.mark.parametrize(("name", "lora"), [(PLAIN, "null"), (DIT, "2")])
 def test_fine_tuning_against_real_images_moves_the_student(job, name, lora, tmp_path):
     random = np.random.default_rng(0)
-    for path in (tmp_path / "data" / kind / f"{n}.png" for kind in "abc" for n in range(6)):
+    for path in (tmp_path / "data" / kind / f"{n}.png" for kind in "012" for n in range(6)):
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(random.integers(0, 256, (20, 20, 3), "u1")).save(path)
     rows = "evaluate.models=adversarial"

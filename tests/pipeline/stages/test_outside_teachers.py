@@ -53,6 +53,7 @@ def test_an_outside_teacher_goes_through_every_stage(kind, tmp_path):
         Image.fromarray(random.integers(0, 256, (side, side, 3), "u1")).save(path)
     (tmp_path / "config.yaml").write_text(SETTINGS)
     sources = f"teacher.source={tmp_path / 'teacher'}", f"data.source={tmp_path / 'data'}"
+    sources += ("data.class_names=[cat, dog, sea lion]",)
     job = Job.open(str(tmp_path / "config.yaml"), str(tmp_path / "work"), [*sources, *settings])
 
     results = json.loads(Path(run_stage("evaluate", job, with_inputs=True).path, "results.json").read_text())

@@ -98,7 +98,7 @@ def test_the_store_holds_the_source_as_webdataset_shards(tmp_path, pets):
     status = artifact_of(stage).status()
     assert (status.state, status.done, status.total) == ("complete", 10, 10)
     assert stage.summary(artifact_of(stage)) == "10 images in 2 classes. They are stored as 8×8 colour (3 channels)."
-    assert grids[0].getpixel((1, 1)) == tuple(everything(store)[0][0, :, 0, 0])
+    assert tuple(everything(store)[0][0, :, 0, 0]) in map(tuple, np.asarray(grids[0])[:, 1])  # below its caption
 
 
 def test_digits_take_about_the_disk_that_was_foreseen(tmp_path):
