@@ -3,10 +3,12 @@
 import contextvars
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from prefect.exceptions import CancelledRun, CrashedRun, FailedRun
 from prefect.logging.handlers import APILogHandler
+
+from ..pipeline.reporting.console import logging_to
 
 _OURS = logging.getLogger("xyzflow")
 
@@ -22,16 +24,8 @@ class _ToFlowRun(APILogHandler):
         self._context.copy().run(super().emit, record)
 
 
-@contextmanager
-def to_flow_run() -> Iterator[None]:
-    handler, level = _ToFlowRun(), _OURS.level
-    _OURS.addHandler(handler)
-    _OURS.setLevel(level or logging.INFO)
-    try:
-        yield
-    finally:
-        _OURS.removeHandler(handler)
-        _OURS.setLevel(level)
+def to_flow_run() -> AbstractContextManager[None]:
+    return logging_to(_ToFlowRun())
 
 
 def without_failure_tracebacks() -> None:

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_OURS = logging.getLogger("xyzflow")
+
 
 class _StderrHandler(logging.Handler):
     """Looks `sys.stderr` up for every line: a progress bar replaces it, to keep the lines above itself."""
@@ -16,18 +18,26 @@ class _StderrHandler(logging.Handler):
 
 
 @contextmanager
-def console_logging() -> Iterator[None]:
-    """Prints each line once, for the block. A handler or a level that the caller gave the logger `xyzflow` wins."""
-    log, handler = logging.getLogger("xyzflow"), _StderrHandler()
-    level, propagate = log.level, log.propagate
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    if not log.handlers:
-        log.addHandler(handler)
-        log.propagate = False
-    log.setLevel(level or logging.INFO)
+def logging_to(handler: logging.Handler) -> Iterator[None]:
+    """Gives `handler` XYZFlow's lines for the block, from INFO on unless the caller has set a level."""
+    level = _OURS.level
+    _OURS.addHandler(handler)
+    _OURS.setLevel(level or logging.INFO)
     try:
         yield
     finally:
-        log.removeHandler(handler)
-        log.setLevel(level)
-        log.propagate = propagate
+        _OURS.removeHandler(handler)
+        _OURS.setLevel(level)
+
+
+@contextmanager
+def console_logging() -> Iterator[None]:
+    """Prints each line once, for the block. A handler or a level that the caller gave the logger `xyzflow` wins."""
+    handler, propagate = logging.NullHandler() if _OURS.handlers else _StderrHandler(), _OURS.propagate
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    _OURS.propagate = propagate and bool(_OURS.handlers)
+    try:
+        with logging_to(handler):
+            yield
+    finally:
+        _OURS.propagate = propagate
