@@ -141,9 +141,8 @@ class EvaluateStage(Stage):
         if comparison:
             for images in self._others():
                 comparison.add(images)
-            students = {"regression": "distill", "adversarial": "adversarial"}
-            for name in filter(students.__contains__, models):
-                folder = f"{students[name]}/{work.inputs[students[name]].folder.name}"
+            for name in (name for name in models if name in ("regression", "adversarial")):
+                folder = f"{SOURCES[name]}/{work.inputs[SOURCES[name]].folder.name}"
                 comparison.notes.append(f"The model of the row {name} is {folder} in the work directory.")
             self._publish(comparison, comparison.results(sampling.conditions), sets, work)
 
