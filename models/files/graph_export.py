@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
+from torch.fx import GraphModule
 from torch.nn.functional import interpolate
 
 from ..autoencoder import to_uint8
@@ -89,8 +90,9 @@ def _traced(model: Model) -> ExportedProgram:
     with torch.no_grad(), _explained():
         batch = {0: Dim("batch", min=1)}
         program = torch.export.export(sampler, example, dynamic_shapes=(batch, batch))
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # it has this machine's paths
+    for module in program.graph_module.modules():  # an autocast block is a graph of its own
+        for node in module.graph.nodes if isinstance(module, GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # it has the exporting machine's paths
     return program
 
 

@@ -92,7 +92,7 @@ def test_a_graph_gives_the_models_images_for_any_batch(kind, form, tmp_path):
             graph(torch.tensor([label]), noise[:1])
 
     content = (out / f"model.{form}").read_bytes()
-    assert str(ROOT).encode() not in content and sys.prefix.encode() not in content
+    assert not [path for path in (ROOT, Path(xyzflow.__file__).parent, sys.prefix) if str(path).encode() in content]
     if form == "pt2":
         archive = zipfile.ZipFile(out / "model.pt2")
         (about,) = (json.loads(archive.read(name)) for name in archive.namelist() if name.endswith("xyzflow.json"))
