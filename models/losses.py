@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import l1_loss, mse_loss, relu
 
 from .context import Context
+from .fast.constants import constant
 from .networks.base import Network
 from .networks.plan import plan
 from .networks.transformer import Transformer
@@ -53,10 +54,13 @@ def _steps(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For every step: the network's velocity, the state, the next state, and the change in time."""
     blocks = context.blocks(schedule)
-    moving = [index for index, block in enumerate(blocks) if block.moves]
+    moving = constant(tuple(index for index, block in enumerate(blocks) if block.moves), torch.long, labels.device)
     following = [block._replace(step=block.step + 1) for block in blocks if block.moves]
-    times = torch.tensor([block.time(schedule) for block in blocks], device=labels.device)
-    dt = torch.tensor([block.time(schedule) for block in following], device=labels.device) - times[moving]
+    times, next_times = (
+        constant(tuple(block.time(schedule) for block in some), torch.float32, labels.device)
+        for some in (blocks, following)
+    )
+    dt = next_times - times[moving]
 
     states = gather(trajectory, blocks)
     velocity = network.velocities(states, labels, blocks, schedule, context)

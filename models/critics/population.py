@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot, pad
 
 from .frechet import frechet_distance
+from .matrix_powers import inverse_root, power
 
-RIDGE = 1e-4  # the features are whitened, so their variances are near 1
 DIMENSIONS = 96
 
 
@@ -54,7 +54,7 @@ class Population(nn.Module):
     def start(self, means: Tensor, covariance: Tensor) -> None:
         """Take real data's statistics as the target and as the samples' own, so that the loss starts at 0."""
         self.means.copy_(self.target_means.copy_(means))
-        self.target_root.copy_(_power(self.covariance.copy_(covariance), 0.5))
+        self.target_root.copy_(power(self.covariance.copy_(covariance), 0.5))
 
     def loss(self, points: Tensor, labels: Tensor) -> Tensor:
         """The points' optimal transport cost from the samples' Gaussian to the real one, for each dimension.
@@ -65,13 +65,13 @@ class Population(nn.Module):
         offsets = points.detach() - self.means[labels, None].to(points.dtype)
         self.newcomers += class_moments(offsets, labels, self.classes)
         root = self.target_root
-        moved = offsets @ (root @ _power(root @ self.covariance @ root, -0.5) @ root).to(points.dtype)
+        moved = offsets @ (root @ inverse_root(root @ self.covariance @ root) @ root).to(points.dtype)
         return (points - moved - self.target_means[labels, None].to(points.dtype)).square().mean()
 
     def update(self, mean_rate: float, class_rate: float, covariance_rate: float) -> None:
         """A step moves all means by `mean_rate`, and each image moves that of its own class by `class_rate` more."""
         counts, offsets, _ = class_statistics(self.newcomers, self.classes)
-        images, width = float(counts.sum()), len(self.covariance)
+        images, width = counts.sum(), len(self.covariance)
         drift = counts @ offsets / images
         self.means += mean_rate * drift + (1 - (1 - class_rate) ** counts[:, None]) * (offsets - drift)
         self.covariance.lerp_(self.newcomers[:width, :width] / images, covariance_rate)
@@ -115,8 +115,3 @@ class LayerPopulation(Population):
 
     def project(self, features: Tensor) -> Tensor:
         return (features.float() - self.centre) @ self.basis
-
-
-def _power(matrix: Tensor, exponent: float) -> Tensor:
-    values, vectors = torch.linalg.eigh(matrix)
-    return vectors * values.clamp_min(RIDGE) ** exponent @ vectors.T

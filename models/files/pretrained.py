@@ -8,6 +8,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from ..errors import ModelError
+from ..fast.constants import constant
 from .repository import open_repository
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -41,5 +42,5 @@ def load_pretrained(folder: Path) -> Any:
 
 def normalised(images: Tensor) -> Tensor:
     """Applies ImageNet's mean and standard deviation to grey or RGB images (n, C, H, W) from 0 to 1."""
-    mean, spread = images.new_tensor([IMAGENET_MEAN, IMAGENET_STD])[..., None, None]
+    mean, spread = constant((IMAGENET_MEAN, IMAGENET_STD), images.dtype, images.device)[..., None, None]
     return (images - mean) / spread

@@ -102,6 +102,10 @@ class Network(nn.Module, ABC):
         hidden = set(self.trained()) - {self.output_weight()}
         return [module.weight for module in self.modules() if isinstance(module, nn.Linear) and module.weight in hidden]
 
+    def gradient_order(self) -> list[Tensor]:
+        """The trained weights, roughly as the backward pass reaches them. Ranks exchange gradients in this order."""
+        return [*reversed(self.trained())]
+
     def activations(self, tokens: int) -> int:
         """Tokens × width × depth of a training pass, by which a CPU sizes its micro-batches. 0 if unknown."""
         return 0

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from ..context import Block, Context
 from ..errors import ModelError
 from ..fast.compilation import LEAST_VALUES, compiled
+from ..fast.constants import constant
 from ..fast.cuda.replay import release, replayed
 from ..fast.hardware import TUNED_CUDA, best_dtype, can_fuse, compute_dtype, has_float8, keep_freed_memory, tuned_cuda
 from ..fast.matmul import has_int8, set_int8
@@ -113,6 +114,12 @@ class Transformer(Network):
     def hidden_matrices(self) -> list[Tensor]:
         return [weight for name, weight in self.layers.named_parameters() if weight.ndim == 2 and "adaln" not in name]
 
+    def gradient_order(self) -> list[Tensor]:
+        """adaLN runs ahead of all layers, so its gradients come after all of theirs."""
+        named = reversed([*self.layers.named_parameters()])
+        early = dict.fromkeys(weight for name, weight in named if "adaln" not in name)
+        return [*early, *(weight for weight in super().gradient_order() if weight not in early)]
+
     def activations(self, tokens: int) -> int:
         return tokens * self.size.width * self.size.depth
 
@@ -135,7 +142,7 @@ class Transformer(Network):
     def velocities(
         self, states: Tensor, labels: Tensor, blocks: tuple[Block, ...], schedule: Schedule, context: Context
     ) -> Tensor:
-        times = torch.tensor([block.time(schedule) for block in blocks], device=labels.device)
+        times = constant(tuple(block.time(schedule) for block in blocks), torch.float32, labels.device)
         modulations = self.modulations(labels, times, [schedule.steps[block.patch] for block in blocks])
         return self._masked_pass(states, modulations, blocks, context)
 

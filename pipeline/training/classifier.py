@@ -8,6 +8,8 @@ from torch.nn.functional import cross_entropy
 
 from ..reporting.progress import progress
 
+LOG_EVERY = 50  # reading the loss makes the host wait for the device
+
 
 def train_classifier(
     name: str, network: nn.Module, examples: Callable[[int], tuple[Tensor, Tensor]], steps: int, lr: float, warmup: int
@@ -21,4 +23,6 @@ def train_classifier(
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            bar.advance(loss=loss.item())
+            if step % LOG_EVERY == 0 or step == steps - 1:
+                shown = loss.item()
+            bar.advance(loss=shown)
