@@ -40,6 +40,12 @@ class Stripes(Teacher):
             states.append(states[-1] + (following - t) * self.velocity(states[-1], t, labels))
         return torch.stack([states[step] for step in keep], dim=1)
 
+    def predictions(
+        self, states: Tensor, labels: Tensor, step: int, steps: int, guidance: float | Sequence[float]
+    ) -> list[Tensor]:
+        """Only `generate.calls` needs this."""
+        return [self.velocity(states, self.times(steps)[step], labels)]
+
 
 def build(size: int = 8, grain: float = 0.2) -> Teacher:
     """`teacher.options` arrive as keyword arguments."""

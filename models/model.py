@@ -161,7 +161,7 @@ class Model:
         guidance: Guidance | str | None = None,
     ) -> Trajectory:
         """Every state of one batch."""
-        calls, weights = plan(self.schedule_of(schedule), self.context), self._guidance(guidance)
+        calls, weights = plan(self.schedule_of(schedule), self.context), self.guidance_of(guidance)
         device = self.network.device
         return self.network.sample(calls, self.grid.split(noise.to(device)), labels.to(device), weights)
 
@@ -218,7 +218,8 @@ class Model:
             return Schedule.uniform(asked)
         return student_schedule(self.network, asked, self.teacher_times)
 
-    def _guidance(self, asked: Guidance | str | None) -> tuple[float, ...] | None:
+    def guidance_of(self, asked: Guidance | str | None) -> tuple[float, ...] | None:
+        """One weight a patch, or None for no guidance."""
         weights = per_patch(self.guidance if asked is None else asked, self.grid.patches)
         if all(weight == 1 for weight in weights):
             return None

@@ -11,8 +11,8 @@ from torch import Tensor
 from .context import Block
 
 if TYPE_CHECKING:
-    from .networks.base import Network
-    from .networks.plan import Plan
+    from .networks.base import Network, Stepper
+    from .networks.plan import Call, Plan
 
 Trajectory = list[list[Tensor]]
 """For each patch its states, from noise to data, each (batch, token, channel) in float32."""
@@ -23,21 +23,26 @@ def rollout(
 ) -> Trajectory:
     """From `noise`, (batch, patch, token, channel), patch by patch. `guidance`, one a patch, doubles the batch."""
     trajectory = [[patch] for patch in noise.float().unbind(1)]
-    if guidance is not None:
-        labels = torch.cat([labels, torch.full_like(labels, network.classes)])
-    velocity_at = network.stepper(plan, labels)
-
+    velocity_at = guided_stepper(network, plan, labels, guidance)
     for call in plan.calls:
         patch, step, _ = call.blocks[-1]
-        states = gather(trajectory, call.blocks)
-        if guidance is None:
-            velocity = velocity_at(call, states)  # Eq. 6
-        else:
-            conditional, unconditional = velocity_at(call, torch.cat([states, states])).chunk(2)
-            velocity = unconditional + guidance[patch] * (conditional - unconditional)
+        velocity = velocity_at(call, gather(trajectory, call.blocks))  # Eq. 6
         dt = plan.schedule.times[patch][step + 1] - plan.schedule.times[patch][step]
         trajectory[patch].append(trajectory[patch][step] + dt * velocity)  # Eq. 7
     return trajectory
+
+
+def guided_stepper(network: Network, plan: Plan, labels: Tensor, guidance: Sequence[float] | None) -> Stepper:
+    """The network's stepper, with classifier-free guidance."""
+    if guidance is None:
+        return network.stepper(plan, labels)
+    both = network.stepper(plan, torch.cat([labels, torch.full_like(labels, network.classes)]))
+
+    def step(call: Call, states: Tensor) -> Tensor:
+        conditional, unconditional = both(call, torch.cat([states, states])).chunk(2)
+        return unconditional + guidance[call.blocks[-1].patch] * (conditional - unconditional)
+
+    return step
 
 
 def gather(trajectory: Trajectory, blocks: Sequence[Block]) -> Tensor:

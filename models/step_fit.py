@@ -9,10 +9,10 @@ from torch.nn.functional import mse_loss
 
 from .errors import ModelError
 from .fitted_scheduler import call_tensors, neighbourhoods, next_state
+from .least_squares import moments, ridge
 from .networks.fitted import FittedCall
 
 RIDGE = 1e-5
-"""As a share of each input's own energy. Successive states are nearly equal, so plain least squares is unstable."""
 CHUNK_VALUES = 2**16
 
 
@@ -88,13 +88,11 @@ class StepFitter:
     def _step(self, history: list[Tensor], target: Tensor) -> tuple[Tensor, Tensor]:
         """The next state of every trajectory, and the weights that bring it nearest to `target`."""
         size = max(1, CHUNK_VALUES // target[0].numel())
-        moments = torch.zeros((), dtype=torch.float64)
+        total = torch.zeros((), dtype=torch.float64)
         for *inputs, wanted in zip(*(x[self.held_out :].split(size) for x in [*history, target]), strict=True):
             rows = torch.cat([neighbourhoods(inputs), torch.ones_like(wanted)[..., None], wanted[..., None]], -1)
-            rows = rows.flatten(0, -2).double()
-            moments = moments + rows.T @ rows
-        gram = moments[:-1, :-1]
-        weights = torch.linalg.solve(gram + (RIDGE * gram.diag() + 1e-12).diag(), moments[:-1, -1]).float()
+            total = total + moments(rows)
+        weights = ridge(total[:-1, :-1], total[:-1, -1], RIDGE)
         chunks = zip(*(x.split(size) for x in history), strict=True)
         return torch.cat([next_state(chunk, weights) for chunk in chunks]), weights
 

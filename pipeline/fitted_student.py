@@ -38,6 +38,7 @@ def trajectory_settings(config: Config, inputs: Inputs) -> dict[str, Any]:
     store, manifest = inputs["generate"].settings, inputs["generate"].manifest()
     return {
         **{key: store[key] for key in ("seed", "teacher", "generate.steps", "generate.guidance")},
+        **{key: store.get(key) for key in ("generate.calls", "exact trajectories")},
         **uneven_steps(config, config.generate.steps),
         f"generate.{ATTEMPT}": (manifest.info.get(ORIGIN, store) if manifest else store).get(ATTEMPT),
     }

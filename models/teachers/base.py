@@ -1,22 +1,32 @@
 """What the pipeline asks of a teacher. Subclass `Teacher` to bring your own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..autoencoder import Autoencoder
+from ..context import Context
 from ..errors import ModelError
 from ..files.weights import tensors_fingerprint
-from ..grid import Grid
+from ..grid import Grid, WholeImage
+from ..networks.plan import Call, Plan, plan
 from ..networks.transformer import Size
-from ..schedule import uniform_times
+from ..schedule import Schedule, uniform_times
 from .solver import Solver
+
+
+class Predictor(NamedTuple):
+    """A teacher's network, for one batch. Calls come in the plan's order, with their blocks' states."""
+
+    grid: Grid
+    plan: Plan
+    predict: Callable[[Call, Tensor], list[Tensor]]  # each (batch, token, channel)
 
 
 class Teacher(ABC):
@@ -47,6 +57,30 @@ class Teacher(ABC):
     ) -> Tensor:
         """The states numbered in `keep`, as (N, state, C, H, W). State 0 is `noise`, state `steps` the result."""
 
+    def predictions(
+        self, states: Tensor, labels: Tensor, step: int, steps: int, guidance: float | Sequence[float]
+    ) -> list[Tensor]:
+        """What the step from state `step` of `steps` is made of, such as the velocity. Each is shaped as `states`."""
+        raise ModelError(f"{type(self).__name__} has no `predictions`. Add them, or set generate.calls=null.")
+
+    @property
+    def has_predictions(self) -> bool:
+        return type(self).predictions is not Teacher.predictions
+
+    def predictor(
+        self, labels: Tensor, calls: Sequence[int], steps: int, guidance: float | Sequence[float]
+    ) -> Predictor:
+        """For a path that calls the network only at the states numbered in `calls`."""
+        grid, times = WholeImage.of(self.shape), self.times(steps)
+
+        def predict(call: Call, states: Tensor) -> list[Tensor]:
+            found = self.predictions(grid.join(states), labels, calls[call.blocks[-1].step], steps, guidance)
+            if not isinstance(found, list | tuple) or any(it.shape != (len(states), *self.shape) for it in found):
+                raise ModelError("The teacher's `predictions` must return a list of tensors, each shaped as `states`.")
+            return [grid.split(it.float())[:, 0] for it in found]
+
+        return Predictor(grid, plan(Schedule((tuple(times[at] for at in (*calls, steps)),)), Context()), predict)
+
     @property
     def has_features(self) -> bool:
         return type(self).features is not Teacher.features
@@ -75,6 +109,7 @@ class TeacherFacts:
     autoencoder: str | None  # a source for `Autoencoder.load`
     has_features: bool = True
     takes_guidance: bool = True
+    has_predictions: bool = True
     grid: Grid | None = None  # only a patch-wise teacher has a grid and a size
     size: Size | None = None
     modules: tuple[Path, ...] = ()  # the user's files that a plug-in imports, and that `fingerprint` does not cover

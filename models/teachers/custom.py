@@ -69,6 +69,7 @@ def _describe(source: str, options: Mapping[str, Any]) -> TeacherFacts:
         autoencoder,
         teacher.has_features,
         teacher.takes_guidance,
+        teacher.has_predictions,
         modules=tuple(sorted(set(own_modules(home, sys.path).values()) - files)),
         former_fingerprint=fingerprint(name, (program, by_path), tensors, shape, classes, latent),
     )

@@ -8,8 +8,11 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from ..model import Model
+from ..networks.plan import plan
 from ..networks.transformer import Transformer
-from .base import Teacher
+from ..sampling import guided_stepper
+from ..schedule import Schedule
+from .base import Predictor, Teacher
 
 
 class PatchwiseTeacher(Teacher):
@@ -29,6 +32,14 @@ class PatchwiseTeacher(Teacher):
         grid = self.model.grid
         trajectory = self.model.trajectory(labels, noise, [steps] * grid.patches, guidance)
         return grid.join(torch.stack([torch.stack([states[s] for s in keep], 1) for states in trajectory], dim=2))
+
+    def predictor(
+        self, labels: Tensor, calls: Sequence[int], steps: int, guidance: float | Sequence[float]
+    ) -> Predictor:
+        model, times = self.model, self.times(steps)
+        path = plan(Schedule((tuple(times[at] for at in (*calls, steps)),) * model.grid.patches), model.context)
+        velocity = guided_stepper(self.network, path, labels, model.guidance_of(guidance))
+        return Predictor(model.grid, path, lambda call, states: [velocity(call, states)])
 
     def features(self, latents: Tensor, labels: Tensor) -> list[Tensor]:
         grid = self.model.grid

@@ -44,14 +44,27 @@ class WholeImageTeacher(Teacher):
     def trajectories(
         self, noise: Tensor, labels: Tensor, steps: int, guidance: float | Sequence[float], keep: Sequence[int]
     ) -> Tensor:
+        states, weight = {0: noise.float()}, self._weight(guidance)
+        solved = self.solver.states(lambda x, t: self.denoiser(x, t, labels, weight), states[0], steps)
+        states |= {step: state for step, state in enumerate(solved, 1) if step in keep}
+        return torch.stack([states[step] for step in keep], dim=1)
+
+    def predictions(
+        self, states: Tensor, labels: Tensor, step: int, steps: int, guidance: float | Sequence[float]
+    ) -> list[Tensor]:
+        """The network's output. For pixels also its clipped guess of the image, which a solver may step towards."""
+        level = self.solver.levels(steps)[step]
+        x = states * level.scale if step else states
+        output = self.denoiser(x, level.timestep, labels, self._weight(guidance))
+        of_input, of_output = self.solver.guess(level)
+        return [output] if self.autoencoder else [output, (of_input * x + of_output * output).clamp(-1, 1)]
+
+    def _weight(self, guidance: float | Sequence[float]) -> float:
         weights = torch.as_tensor(guidance, dtype=torch.float64).flatten().tolist()
         if len(weights) != 1 or (weights[0] != 1 and not self.takes_guidance):
             allowed = "one number: it has no patches" if self.takes_guidance else "only 1: it has no 'no class' label"
             raise ModelError(f"This teacher's guidance is {allowed}.")
-        states = {0: noise.float()}
-        solved = self.solver.states(lambda x, t: self.denoiser(x, t, labels, weights[0]), states[0], steps)
-        states |= {step: state for step, state in enumerate(solved, 1) if step in keep}
-        return torch.stack([states[step] for step in keep], dim=1)
+        return weights[0]
 
     def features(self, latents: Tensor, labels: Tensor) -> list[Tensor]:
         module = self.denoiser.module

@@ -23,6 +23,7 @@ MEASURES = {
     "dit-1": Measure("sampling.dit_step", (1, 4), (1, 64), sized=False),
     "dit-25": Measure("sampling.dit_sampling", (1,), (1, 64), sized=False),
     "generate": Measure("stages.generate", (4,), (128,)),
+    "generate-12": Measure("stages.generate_fitted", (4,), (128,)),
     "loss": Measure("sampling.loss", (2,), (32,)),
     "regression": Measure("stages.regression", (1, 8), (1, 128)),
     "adversarial": Measure("stages.adversarial", (1, 2), (1, 48)),

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -32,25 +32,33 @@ from ..training.objectives.fine_tuning import FineTuning
 from ..training.objectives.regression import Regression
 from ..training.real import RealData
 from ..training.trainer import Trainer
+from ..trajectory_maker import TrajectoryMaker
 from . import flops
 from .meters import LONG_CALL, Performance, peak_memory
 from .workload import Workload
 
+CALLS = 12
 STORED = 1024
 """Rows in the stores that training reads at random: one shard of the default size."""
 
 
-def generate(work: Workload, batch: int) -> Performance:
+def generate(work: Workload, batch: int, calls: int | None = None) -> Performance:
     """The generate stage, writing included. On a GPU, a first shard warms up and the second is captured."""
     warm, timed = (2, 2) if work.device.type == "cuda" else (0, 1)
-    settings = {"count": (warm + timed) * batch, "batch_size": batch, "shard_size": batch}
+    settings = {"count": (warm + timed) * batch, "batch_size": batch, "shard_size": batch, "calls": calls}
     with _job(work, generate=settings) as job, peak_memory(work.device) as peak:
         work.teacher().save(Path(str(job.config.teacher.source)))
         stage, artifact = _ClockedGenerate(job), job.workdir.artifact("generate", {})
         with artifact.working(stage.total(), shared=True):
             stage.run(Work(artifact, {"teacher": artifact}, Ranks(job.config.compute), Tracker()))
     seconds = (stage.moments[-1] - stage.moments[warm]) / (timed * batch)
-    return Performance(seconds, flops.teacher(work), peak.bytes, stage.moments[1] - stage.moments[0])
+    total = flops.teacher(replace(work, teacher_steps=calls or work.teacher_steps))
+    return Performance(seconds, total, peak.bytes, stage.moments[1] - stage.moments[0])
+
+
+def generate_fitted(work: Workload, batch: int) -> Performance:
+    """With `generate.calls`, once the steps are fitted."""
+    return generate(work, batch, min(CALLS, work.teacher_steps - 1))
 
 
 def regression(work: Workload, batch: int) -> Performance:
@@ -78,6 +86,16 @@ def _micro_batch(work: Workload, samples: int) -> dict[str, int]:
     return {"micro_batch": samples // (1 + (work.size.width > SIZES["B"].width))} if work.device.type == "cuda" else {}
 
 
+class _ClockedMaker(TrajectoryMaker):
+    def __init__(self, config: Config, teacher: Teacher, device: torch.device, moments: list[float]) -> None:
+        super().__init__(config, teacher, device)
+        self.moments, self.exact = moments, 0 if config.generate.calls else self.exact
+
+    def __call__(self, rows: range) -> tuple[Tensor, Tensor]:
+        self.moments.append(time.perf_counter())
+        return super().__call__(rows)
+
+
 class _ClockedGenerate(GenerateStage):
     """Notes when each batch begins, and when the store is finished."""
 
@@ -85,9 +103,15 @@ class _ClockedGenerate(GenerateStage):
         super().__init__(job)
         self.moments: list[float] = []
 
-    def trajectories(self, teacher: Teacher, rows: range, device: torch.device) -> tuple[Tensor, Tensor]:
-        self.moments.append(time.perf_counter())
-        return super().trajectories(teacher, rows, device)
+    def _maker(self, teacher: Teacher, device: torch.device) -> TrajectoryMaker:
+        return _ClockedMaker(self.config, teacher, device, self.moments)
+
+    def _fit(self, maker: TrajectoryMaker, work: Work) -> dict[str, Any]:
+        """To one trajectory of noise, since the speed does not depend on the weights."""
+        path = maker.path()
+        states = torch.randn(1, len(path.states), *path.teacher.shape, device=maker.device)
+        weights = path.fit([(states, states.new_zeros(1).long())])
+        return {"calls": path.calls, "weights": [(patch / patch.abs().sum(0)).tolist() for patch in weights]}
 
     def _show(self, teacher: Teacher, store: TrajectoryStore, work: Work) -> None:
         self.moments.append(time.perf_counter())

@@ -14,6 +14,7 @@ from ..stage_models import class_names, student_parameters
 from ..stages.evaluate import EvaluateStage
 from ..training.losses.table import loss_named
 from ..training.objectives.regression import held_out_count
+from ..trajectory_maker import exact_count, fitted_calls
 from .timing import TRAINED, Timings
 
 STAGE_START = 6.0
@@ -40,13 +41,20 @@ def estimates(job: Job, timings: Timings) -> dict[str, Estimate]:
     config, found = job.config, {}
     if config.data.source is not None:
         found["prepare"] = Estimate(0, timings.seconds["prepare"], len(open_source(config.data)))
-    found["generate"] = Estimate(0, timings.seconds["generate"] * config.generate.steps, config.generate.count)
+    found["generate"] = _generation(config, timings.seconds["generate"])
     found = {name: it._replace(each=it.each / config.compute.processes) for name, it in found.items()}
     found |= {name: _training(name, config, timings) for name in TRAINED if name != "adversarial"}
     if not why_not_fine_tuned(config):
         found["adversarial"] = _training("adversarial", config, timings)
     found["evaluate"] = _evaluation(EvaluateStage(job), timings)
     return {name: it._replace(setup=it.setup + STAGE_START) for name, it in found.items()}
+
+
+def _generation(config: Config, step: float) -> Estimate:
+    count, steps, calls, exact = config.generate.count, config.generate.steps, fitted_calls(config), exact_count(config)
+    if calls and exact and count > exact:  # the fit calls the network on the exact ones too
+        return Estimate(step * steps * exact, step * calls, count)
+    return Estimate(0, step * steps, count)
 
 
 def _training(name: str, config: Config, timings: Timings) -> Estimate:

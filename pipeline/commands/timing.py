@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -28,6 +29,7 @@ from ..stages.evaluate import EvaluateStage
 from ..stages.generate import GenerateStage
 from ..stages.teacher import TeacherStage
 from ..tracking import Tracker
+from ..trajectory_maker import TrajectoryMaker
 
 CPU_STEP_FLOPS = 1e12
 """On a CPU, batches shrink until a training step is about this much work."""
@@ -82,7 +84,7 @@ def _measure(stage: Stage, work: Work, full: Config, folder: Path, timings: Timi
     if isinstance(stage, GenerateStage):
         teacher = load_teacher(stage.config, work.inputs["teacher"]).to(work.ranks.device, work.ranks.dtype)
         rows, wanted = stage.config.generate.batch_size, min(full.generate.batch_size, full.generate.count)
-        seconds = warm_seconds(lambda: stage.trajectories(teacher, range(rows), work.ranks.device))
+        seconds = warm_seconds(partial(TrajectoryMaker(stage.config, teacher, work.ranks.device), range(rows)))
         seconds /= stage.config.generate.steps
         if (autoencoder := teacher.autoencoder) is not None:
             latents = torch.zeros(min(rows, 1 if work.ranks.device.type == "cpu" else 8), *teacher.shape)
@@ -118,6 +120,7 @@ def _miniature(config: Config, device: torch.device) -> Config:
         "generate.count": generated,
         "generate.batch_size": generated,
         "generate.steps": max(config.student.schedule),
+        "generate.calls": None,
         "student.more_schedules": [],
         "evaluate.schedule": None,
         "generate.schedules": [],

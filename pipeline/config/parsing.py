@@ -4,7 +4,7 @@ import difflib
 import json
 import os
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
 from importlib.resources import files
@@ -57,9 +57,11 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     loss = _loss(layers)
     for index, preset in enumerate(layers[:inherited]):
         if _loss(layers[: index + 1]) != loss:  # a preset's rates go with its own loss
-            kept = {key: value for key, value in preset.get("adversarial", {}).items() if key not in Loss.rates}
-            layers[index] = preset | {"adversarial": kept}
-    if _is_fitted(tree := reduce(merged, layers, dict[str, Any]())):
+            layers[index] = _without(preset, "adversarial", Loss.rates)
+    if value_at(tree := reduce(merged, layers, dict[str, Any]()), "teacher.source"):
+        # A preset's fitted steps are known to follow only its own teacher.
+        layers[:inherited] = (_without(preset, "generate", ["calls"]) for preset in layers[:inherited])
+    if _is_fitted(tree):
         rates = {"distill.lr": LORA_RATE, "adversarial.lr": LORA_RATE} if value_at(tree, "student.lora_rank") else {}
         layers = [FITTED_DEFAULTS, rates, *map(_without_student, layers[:inherited]), *layers[inherited:]]
     config = _validated(layers)
@@ -183,9 +185,11 @@ def _is_own_network(model: str) -> bool:
 
 def _without_student(preset: dict[str, Any]) -> dict[str, Any]:
     """A preset's student and rates are for the transformer. They would wreck a trained network."""
-    training = {name: preset.get(name, {}).items() for name in ("distill", "adversarial")}
-    kept = {name: {key: value for key, value in items if key not in Loss.rates} for name, items in training.items()}
-    return preset | kept | {"student": {}}
+    return _without(_without(preset, "distill", Loss.rates), "adversarial", Loss.rates) | {"student": {}}
+
+
+def _without(preset: dict[str, Any], section: str, keys: Collection[str]) -> dict[str, Any]:
+    return preset | {section: {key: value for key, value in preset.get(section, {}).items() if key not in keys}}
 
 
 def _layers(source: str) -> list[dict[str, Any]]:

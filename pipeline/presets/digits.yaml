@@ -17,6 +17,7 @@ student:
   history_bias: -4
 generate:
   count: 1000
+  calls: 10
   guidance: 1.3
   schedules: [[5, 4, 3, 2]]
   shard_size: 500

@@ -18,6 +18,7 @@ student:
   history_bias: -4
 generate:
   count: 7000  # with 2,000 the student overfits
+  calls: 10
   guidance: 1.5
   schedules: [[5, 4, 3, 2]]
   shard_size: 250

@@ -15,6 +15,7 @@ student:
   history_bias: null
 generate:
   count: 64
+  calls: null
   shard_size: 16
   batch_size: 16
 distill:

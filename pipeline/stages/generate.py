@@ -11,23 +11,25 @@ import torch
 from torch import Tensor
 
 from ...models.autoencoder import to_uint8
-from ...models.noise import balanced_labels, starting_noise
 from ...models.schedule import teacher_states
 from ...models.teachers.base import Teacher
 from ...storage.artifacts import Artifact
-from ...storage.leases import backing_off
+from ...storage.leases import backing_off, in_turn
 from ...storage.trajectories import Layout, TrajectoryStore
 from ..errors import PipelineError
-from ..geometry import outside_teacher, space, stored_schedules, student_design, teacher_guidance, uneven_steps
+from ..geometry import outside_teacher, space, student_design, teacher_guidance, uneven_steps
 from ..lookup import origin
 from ..reporting.pictures import optional_picture, picture_grid
 from ..reporting.progress import Progress, progress
 from ..stage import Inputs, Stage, Work, content
 from ..stage_models import load_teacher
+from ..trajectory_maker import MEASURED, TrajectoryMaker, exact_count, fitted_calls, stored_states
 
 MAX_SHARD_BYTES = 2 * 2**30
 MAX_SHARDS = 100_000
 SECONDS_BETWEEN_COUNTS = 10.0
+FIT = "fit"
+"""The entry of the manifest's info that holds the fitted steps, so that every worker takes the same ones."""
 
 
 class GenerateStage(Stage):
@@ -41,6 +43,11 @@ class GenerateStage(Stage):
         student_design(self.config)  # days of trajectories are no use to a student that cannot be built
         if (facts := outside_teacher(self.config)) and facts.solver:
             facts.solver.times(self.config.generate.steps)
+        if facts and fitted_calls(self.config) and not facts.has_predictions:
+            raise PipelineError(
+                "generate.calls needs the teacher's `predictions`, which this plug-in lacks. Add them, as "
+                "docs/teachers.md shows, or set generate.calls=null."
+            )
         size, count = self.config.generate.shard_size, self.total()
         if min(size, count) * self._bytes() > MAX_SHARD_BYTES:
             raise PipelineError(
@@ -58,10 +65,12 @@ class GenerateStage(Stage):
             "seed": self.config.seed,
             "teacher": content(inputs["teacher"]),
             "generate.steps": generate.steps,
+            "generate.calls": fitted_calls(self.config),
+            "exact trajectories": exact_count(self.config),
             "generate.guidance": teacher_guidance(self.config),
             "generate.shard_size": generate.shard_size,
             "generate.format": generate.format,
-            "states": self._states(),
+            "states": stored_states(self.config),
             **uneven_steps(self.config, generate.steps),
         }
 
@@ -80,7 +89,9 @@ class GenerateStage(Stage):
         return not TrajectoryStore.open(artifact.folder).missing(self.total())
 
     def explain(self, other: Artifact, artifact: Artifact) -> str:
-        lacking = sorted(set(self._states()) - set(other.settings.get("states", self._states())))
+        lacking = sorted(
+            set(stored_states(self.config)) - set(other.settings.get("states", stored_states(self.config)))
+        )
         if not lacking or len(other.differences(artifact)) > 1:
             return super().explain(other, artifact)
         if self.config.student.fitted:
@@ -96,9 +107,12 @@ class GenerateStage(Stage):
     def run(self, work: Work) -> None:
         generate, ranks, count = self.config.generate, work.ranks, self.total()
         teacher = load_teacher(self.config, work.inputs["teacher"]).to(ranks.device, ranks.dtype)
-        times = tuple(teacher.times(generate.steps)[state] for state in self._states())
-        layout = Layout(teacher.shape, self._states(), times, generate.shard_size, generate.format)
+        times = tuple(teacher.times(generate.steps)[state] for state in stored_states(self.config))
+        layout = Layout(teacher.shape, stored_states(self.config), times, generate.shard_size, generate.format)
         store = TrajectoryStore.create(work.artifact.folder, layout, count)
+        maker = self._maker(teacher, ranks.device)
+        if count > maker.exact:
+            maker.use(self._fit(maker, work))
 
         with progress(self.name, count, store.done(count), ranks.first) as bar, ThreadPoolExecutor(1) as writer:
             attempts = backing_off()
@@ -108,7 +122,7 @@ class GenerateStage(Stage):
                 if not missing:
                     break
                 offset = ranks.share(len(missing)).start
-                if self._pass(missing[offset:] + missing[:offset], teacher, store, work, bar, writer):
+                if self._pass(missing[offset:] + missing[:offset], maker, store, work, bar, writer):
                     attempts = backing_off()
             bar.advance(store.done(count) - bar.done)
         ranks.wait()
@@ -118,24 +132,36 @@ class GenerateStage(Stage):
             with optional_picture(self.name):
                 self._show(teacher, store, work)
 
-    def trajectories(self, teacher: Teacher, rows: range, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The states and labels of these samples."""
-        noise = starting_noise("generate", self.config.seed, rows, teacher.shape)
-        labels = balanced_labels(rows, len(teacher.classes))
-        guidance, steps, keep = teacher_guidance(self.config), self.config.generate.steps, self._states()
-        with torch.no_grad():
-            states = teacher.trajectories(noise.to(device), labels.to(device), steps, guidance, keep)
-        if states.shape != (expected := (len(rows), len(keep), *teacher.shape)):
-            raise PipelineError(f"The teacher's `trajectories` must return {expected}, not {tuple(states.shape)}.")
-        return states.float().cpu(), labels
-
     def summary(self, artifact: Artifact) -> str:
-        return f"{self.total():,} trajectories are in {artifact.folder}"
+        text = f"{self.total():,} trajectories are in {artifact.folder}"
+        if fit := artifact.info.get(FIT):
+            text += f"\nAfter the first {exact_count(self.config):,} they took {_described(fit)}."
+        return text
+
+    def _maker(self, teacher: Teacher, device: torch.device) -> TrajectoryMaker:
+        return TrajectoryMaker(self.config, teacher, device)
+
+    def _fit(self, maker: TrajectoryMaker, work: Work) -> dict[str, Any]:
+        """Whoever comes first fits the steps."""
+        artifact, tolerance = work.artifact, self.config.generate.tolerance
+        if work.ranks.first:
+            with in_turn(artifact.folder, FIT):
+                if FIT not in artifact.info:
+                    artifact.update(None, **{FIT: maker.fit()})
+        fit = work.ranks.broadcast(artifact.info[FIT] if work.ranks.first else {})
+        work.tracker.metrics({"fit_error": fit["error"]})
+        if fit["error"] > tolerance:
+            raise PipelineError(
+                f"On {MEASURED} exact trajectories, this teacher's path cannot be followed in {_described(fit)}, "
+                f"over the generate.tolerance of {tolerance:g}. Raise generate.calls, or set it to null for exact "
+                "steps. If your student's own error is far larger, raise generate.tolerance."
+            )
+        return fit
 
     def _pass(
         self,
         shards: list[int],
-        teacher: Teacher,
+        maker: TrajectoryMaker,
         store: TrajectoryStore,
         work: Work,
         bar: Progress,
@@ -146,7 +172,7 @@ class GenerateStage(Stage):
         A look at one shard is cheap, and a listing grows with the store. So it stops for a new listing only when it has
         found a hundredth of the store's shards taken.
         """
-        size, writing = self.config.generate.batch_size, None
+        writing = None
 
         def write(claim: ExitStack, shard: int, rows: range, parts: list[tuple[Tensor, Tensor]]) -> None:
             with claim:
@@ -163,8 +189,8 @@ class GenerateStage(Stage):
                         random.SystemRandom().shuffle(left)
                     continue
                 started, parts = time.monotonic(), []
-                for start in range(0, len(rows), size):
-                    parts.append(self.trajectories(teacher, rows[start : start + size], work.ranks.device))
+                for batch in maker.batches(rows):
+                    parts.append(maker(batch))
                     _settle(writing)
                     bar.advance(len(parts[-1][1]))
                 writing = writer.submit(write, claim.pop_all(), shard, rows, parts)
@@ -184,14 +210,14 @@ class GenerateStage(Stage):
         states = torch.from_numpy(store.read(torch.arange(rows).numpy())[0]).flatten(0, 1).float()
         if teacher.autoencoder is not None:
             states = torch.cat([teacher.autoencoder.decode(state[None]) for state in states])
-        work.tracker.image("trajectories", picture_grid(to_uint8(states), len(self._states())))
-
-    def _states(self) -> tuple[int, ...]:
-        generate = self.config.generate
-        return teacher_states([*stored_schedules(self.config), *generate.schedules], generate.steps)
+        work.tracker.image("trajectories", picture_grid(to_uint8(states), len(stored_states(self.config))))
 
     def _bytes(self) -> int:
-        return 2 * len(self._states()) * math.prod(space(self.config).shape)
+        return 2 * len(stored_states(self.config)) * math.prod(space(self.config).shape)
+
+
+def _described(fit: dict[str, Any]) -> str:
+    return f"{len(fit['calls'])} fitted steps, whose error is {fit['error']:.2g} of the results' variance"
 
 
 def _settle(writing: Future[None] | None) -> None:

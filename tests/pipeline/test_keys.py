@@ -94,6 +94,8 @@ OTHER_VALUES = {
     "student.cell": [2],
     "generate.count": [24],
     "generate.steps": [3],
+    "generate.calls": [50],  # as many as the teacher's; test_generate.py has fewer
+    "generate.tolerance": [1e-9],
     "generate.guidance": [1.5],
     "generate.guidance_ramp": [True],
     "generate.schedules": [[[2]]],

@@ -1,13 +1,21 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+from xyzflow.pipeline.config.parsing import load_config
+from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.job import Job
-from xyzflow.pipeline.runner import run_stage
+from xyzflow.pipeline.runner import run_stage, standings
 from xyzflow.pipeline.stages.generate import GenerateStage
+from xyzflow.pipeline.trajectory_maker import TrajectoryMaker
 from xyzflow.storage.folder import Folder
+from xyzflow.storage.manifest import Manifest
 from xyzflow.storage.shards import Shards
 from xyzflow.storage.trajectories import TrajectoryStore
 
+EXAMPLES = Path(__file__).parents[3] / "examples"
+STRIPES = f"{EXAMPLES}/toy_teacher.py:build"
 PLUGIN = """
 import torch
 from xyzflow.models.teachers.base import Teacher
@@ -65,3 +73,53 @@ def test_a_worker_does_not_list_the_store_for_every_shard_that_others_make(tmp_p
     assert len(own) < shards / 2
     assert len(listings) < 25
     assert TrajectoryStore.open(Folder(path)).missing(shards) == []
+
+
+def stripes(folder, *overrides):
+    """Its flow is known exactly."""
+    settings = ["generate={count: 400, shard_size: 96, batch_size: 40, calls: 6}", *overrides]
+    return Job.open(str(EXAMPLES / "toy_teacher.yaml"), str(folder), [f"teacher.source={STRIPES}", *settings])
+
+
+def stored(job, count=400):
+    outcome = run_stage("generate", job, with_inputs=True)
+    return outcome, TrajectoryStore.open(Folder(outcome.path)).read(np.arange(count))[0]
+
+
+def test_fitted_steps_follow_the_teacher_and_the_held_out_trajectories_stay_exact(tmp_path, untracked):
+    (outcome, fitted), (other, exact) = (stored(stripes(tmp_path, f"generate.calls={n}")) for n in (3, "null"))
+    assert outcome.path != other.path
+    assert np.array_equal(fitted[:256], exact[:256]) and not np.array_equal(fitted[256:], exact[256:])
+    error = (
+        np.square(fitted[256:, -1].astype(float) - exact[256:, -1]).mean() / exact[:, -1].astype(float).var(0).mean()
+    )
+    recorded = Manifest.read(Folder(outcome.path)).info["fit"]["error"]
+    assert error == pytest.approx(recorded, rel=0.3, abs=1e-6) and f"{recorded:.2g}" in outcome.summary
+    _, more = stored(stripes(tmp_path, "generate.calls=3", "distill.held_out=300"))
+    assert np.array_equal(more[:300], exact[:300])
+
+
+def test_a_store_of_fitted_steps_resumes_and_grows_bit_for_bit_without_a_second_fit(tmp_path, monkeypatch, untracked):
+    _, whole = stored(stripes(tmp_path / "whole"))
+    write = TrajectoryStore.write
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(TrajectoryStore, "write", lambda store, at, *rows: 1 / (at - 1) and write(store, at, *rows))
+        stored(stripes(tmp_path / "cut", "generate.count=384"))
+    monkeypatch.setattr(TrajectoryMaker, "fit", None)
+    stored(stripes(tmp_path / "cut", "generate.count=384"), 384)
+    assert np.array_equal(stored(stripes(tmp_path / "cut"))[1], whole)
+
+
+def test_too_large_an_error_stops_generation_before_any_shard_until_it_is_allowed(trained, untracked):
+    settings = ["generate={count: 260, calls: 1, steps: 6, batch_size: 260, shard_size: 260, tolerance: 1e-9}"]
+    with pytest.raises(PipelineError, match=r"error is .* Raise generate\.calls"):
+        run_stage("generate", strict := Job.open("smoke", str(trained), settings))
+    assert standings(strict, "generate")["generate"].done() == 0
+    assert run_stage("generate", Job.open("smoke", str(trained), [*settings, "generate.tolerance=1"])).action == "ran"
+
+
+def test_a_plug_in_without_predictions_is_refused_fitted_steps_but_inherits_none_from_a_preset(tmp_path):
+    with pytest.raises(PipelineError, match="needs the teacher's `predictions`"):
+        run_stage("generate", job(tmp_path, 1, "generate.calls=12"), with_inputs=True)
+    assert load_config("digits").generate.calls
+    assert load_config("digits", [f"teacher.source={tmp_path}/shrinking.py:make"]).generate.calls is None

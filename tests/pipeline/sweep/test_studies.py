@@ -8,9 +8,9 @@ from xyzflow.pipeline.config.parsing import load_config
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.geometry import student_design
 from xyzflow.pipeline.job import Job
-from xyzflow.pipeline.stages.generate import GenerateStage
 from xyzflow.pipeline.sweep import built_in
 from xyzflow.pipeline.sweep.cells import Sweep
+from xyzflow.pipeline.trajectory_maker import stored_states
 
 FILE = "seeds: [3, 4]\nrows:\n  plain:\n  blind: {student: {own_history: false}}\ngrid:\n  distill.lr: [1e-4, 2e-4]\n"
 
@@ -52,7 +52,7 @@ def test_components_are_the_rows_of_table_4(expand):
 
 def test_one_store_of_15_states_serves_table_6(expand):
     sweep = expand("schedules", "adversarial.steps=0")
-    (states,) = {GenerateStage(cell.job)._states() for cell in sweep.cells}
+    (states,) = {stored_states(cell.job.config) for cell in sweep.cells}
     assert len(states) == 15
     assert [sum(cell.job.config.student.schedule) for cell in sweep.cells[1:]] == [14, 15, 16, 10, 32, 20, 15, 11]
 
