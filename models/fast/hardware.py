@@ -13,6 +13,7 @@ from torch import Tensor
 log = logging.getLogger(__name__)
 
 TUNED_CUDA = "XYZFLOW_TUNED_CUDA"
+AMX = torch.cpu._is_amx_tile_supported()
 EIGHT_BITS = {"cpu": torch.int8, "cuda": torch.float8_e4m3fn}
 
 

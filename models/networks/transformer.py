@@ -14,6 +14,7 @@ from ..context import Block, Context
 from ..errors import ModelError
 from ..fast.compilation import LEAST_VALUES, compiled
 from ..fast.constants import constant
+from ..fast.cpu.network import KernelNetwork, rollout_in_parts, suits
 from ..fast.cuda.replay import release, replayed
 from ..fast.hardware import TUNED_CUDA, best_dtype, can_fuse, compute_dtype, has_float8, keep_freed_memory, tuned_cuda
 from ..fast.matmul import has_int8, set_int8
@@ -161,12 +162,17 @@ class Transformer(Network):
         context: Context,
         features: list[Tensor] | None = None,
     ) -> Tensor:
+        if suits(self):
+            return KernelNetwork(self).masked_pass(states, modulations, blocks, context, features)
         mask = mask_of(context, blocks, self.grid.patch_tokens, self.device)
         sparse = self.compiles(states) and self.size.width // self.size.heads >= 16 and self.history_bias is None
         attend: Attend = mask.sparse if sparse else partial(mask.banded, self.history_bias)
         return self(states, [block.patch for block in blocks], modulations, attend, features, self.recompute)
 
     def stepper(self, plan: Plan, labels: Tensor) -> Stepper:
+        if suits(self):
+            distinct, rows = labels.unique(return_inverse=True)
+            return KernelNetwork(self).stepper(plan, rows, self._modulations_ahead(plan, distinct))
         training, dtype = torch.is_grad_enabled(), compute_dtype(self.output.weight)
         cache = Tape(self) if training or torch.compiler.is_exporting() else KVCache(self, plan, len(labels))
         forward: Callable[..., Tensor] = self
@@ -185,6 +191,8 @@ class Transformer(Network):
     def sample(self, plan: Plan, noise: Tensor, labels: Tensor, guidance: tuple[float, ...] | None) -> Trajectory:
         if noise.is_cpu:
             keep_freed_memory()
+        if suits(self):
+            return rollout_in_parts(self, plan, noise, labels, guidance)
         return (replayed if tuned_cuda(noise.device) else rollout)(self, plan, noise, labels, guidance)
 
     def _modulations_ahead(self, plan: Plan, labels: Tensor) -> Iterator[tuple[Tensor, ...]]:

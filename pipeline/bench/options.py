@@ -33,7 +33,7 @@ MEASURES = {
 def parse_options(program: str, arguments: Sequence[str] | None = None) -> dict[str, Any]:
     """The keyword arguments of `suite.bench`."""
     parser = argparse.ArgumentParser(program, description="Time sampling, generation and training on this device.")
-    parser.add_argument("--sizes", default="B", help="Some of B,L,H. By default B.")
+    parser.add_argument("--sizes", default="B", help="Some of B,L,H, and fashion for that preset's. By default B.")
     parser.add_argument("--measures", help=f"Some of {', '.join(MEASURES)}, joined by commas. By default all.")
     parser.add_argument("--batches", help="Such as 1,8. By default 1 and those that suit the device.")
     parser.add_argument("--seconds", type=float, default=3.0, help="How long to repeat each measurement. By default 3.")

@@ -11,13 +11,14 @@ from pathlib import Path
 import torch
 
 from ...models.errors import ModelError
+from ...models.fast.cpu.library import has_kernels
 from ...models.fast.hardware import TUNED_CUDA, best_device, best_dtype, tuned_cuda
 from ...models.networks.transformer import SIZES
 from ..errors import PipelineError
 from .meters import matmul_rate
 from .options import MEASURES
 from .report import BenchRow, Report
-from .workload import Workload
+from .workload import FASHION, Workload
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,9 @@ def workloads(sizes: str, device: str, precision: str, seconds: float) -> list[W
         raise PipelineError(f"--seconds goes from 0 to 600, not {seconds}.")
     place = best_device() if device == "auto" else torch.device(device)
     dtype = best_dtype(place) if precision == "auto" else getattr(torch, precision)
-    return [Workload(name, SIZES[name], place, dtype, seconds) for name in _choose("--sizes", sizes.upper(), SIZES)]
+    designs = {name: {"size": size} for name, size in SIZES.items()} | {"fashion": FASHION}
+    names = _choose("--sizes", sizes.upper().replace("FASHION", "fashion"), designs)
+    return [Workload(name, device=place, dtype=dtype, seconds=seconds, **designs[name]) for name in names]
 
 
 def benchmark(works: Sequence[Workload], measures: str | None = None, batches: str | None = None) -> Iterator[Report]:
@@ -66,15 +69,19 @@ def benchmark(works: Sequence[Workload], measures: str | None = None, batches: s
     names, asked = list(MEASURES) if measures is None else _choose("--measures", measures, MEASURES), _batches(batches)
     device, dtype, seconds = works[0].device, works[0].dtype, works[0].seconds
     precision, rate = str(dtype).removeprefix("torch."), matmul_rate(device, dtype, seconds / 3)
-    report = Report(_hardware(device), precision, str(torch.__version__), rate)
+    report = Report(_hardware(device, dtype), precision, str(torch.__version__), rate)
     yield report
     for work in works:
         for name in names:
             measure = MEASURES[name]
-            if not measure.sized and work is not works[0]:
+            if work.batches is not None and name not in work.batches:
+                if measures is not None:
+                    report.skipped[f"{name}, {work.name}"] = "it is for the paper's sizes"
+                continue
+            if not measure.sized and work is not next(other for other in works if other.batches is None):
                 continue
             size = work.name if measure.sized else "XL/2"
-            for batch in asked or getattr(measure, device.type):
+            for batch in asked or ([work.batches[name]] if work.batches else getattr(measure, device.type)):
                 log.info("bench: %s, %s, batch %d", name, size, batch)
                 try:
                     module, function = measure.function.split(".")
@@ -106,9 +113,10 @@ def _batches(text: str | None) -> list[int]:
     return sorted(set(map(int, parts)))
 
 
-def _hardware(device: torch.device) -> str:
+def _hardware(device: torch.device, dtype: torch.dtype) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device) + f", {TUNED_CUDA}=0" * (not tuned_cuda(device))
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-    return f"{name[1] if name else platform.machine()}, {torch.get_num_threads()} threads"
+    plain = ", no C kernels" * (not has_kernels(dtype))
+    return f"{name[1] if name else platform.machine()}, {torch.get_num_threads()} threads{plain}"

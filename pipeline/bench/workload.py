@@ -1,5 +1,6 @@
 """The models that are timed. Speed does not depend on what weights have learnt, so they are random."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,16 @@ from ...models.labels import numbered
 from ...models.model import Model
 from ...models.networks.transformer import Size, Transformer
 from ...models.schedule import Schedule, uniform_times
+
+FASHION: dict[str, Any] = {
+    "size": Size(64, 3, 2),
+    "grid": Grid(1, 32, 4, 4),
+    "classes": 10,
+    "guidance": 1.5,
+    "history_bias": True,
+    "batches": {"student": 250, "teacher": 250, "generate": 250, "generate-12": 250, "loss": 16, "regression": 16},
+}
+"""That preset's networks. They are written out, since reading a preset takes more than torch."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,8 @@ class Workload:
     schedule: tuple[int, ...] = (5, 4, 3, 2)
     teacher_steps: int = 50
     guidance: float = 2.3
+    history_bias: bool = False  # of the student
+    batches: Mapping[str, int] | None = None  # a preset's: only these measures apply to it
     decoder_channels: tuple[int, ...] = kl16.CHANNELS
     dit_size: Size = Size(1152, 28, 16)  # noqa: RUF009
 
@@ -42,8 +55,8 @@ class Workload:
         return Schedule.uniform([self.teacher_steps] * self.grid.patches), Context()
 
     def student(self, dtype: torch.dtype) -> Model:
-        times = uniform_times(self.teacher_steps)
-        return Model(self._network(dtype), *self.student_design, numbered(self.classes), teacher_times=times)
+        network, times = self._network(dtype, self.history_bias), uniform_times(self.teacher_steps)
+        return Model(network, *self.student_design, numbered(self.classes), teacher_times=times)
 
     def teacher(self) -> Model:
         return Model(self._network(self.dtype), *self.teacher_design, numbered(self.classes), self.guidance)
@@ -68,9 +81,9 @@ class Workload:
                 size.heads, size.width // size.heads, in_channels=4, out_channels=8, num_layers=size.depth
             ).eval()
 
-    def _network(self, dtype: torch.dtype) -> Transformer:
+    def _network(self, dtype: torch.dtype, history_bias: bool = False) -> Transformer:
         with torch.device("meta"):
-            network = Transformer(self.size, self.grid, self.classes)
+            network = Transformer(self.size, self.grid, self.classes, history_bias)
         return self._filled(network, dtype)
 
     def _filled(self, module: Any, dtype: torch.dtype) -> Any:

@@ -1,13 +1,14 @@
 import json
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
 from xyzflow.cli import app
+from xyzflow.models.fast.cpu.library import TUNED_CPU
 from xyzflow.models.fast.matmul import has_int8
 from xyzflow.models.grid import Grid
 from xyzflow.models.networks.plan import plan
@@ -18,6 +19,7 @@ from xyzflow.pipeline.bench.meters import peak_memory, time_calls
 from xyzflow.pipeline.bench.options import MEASURES
 from xyzflow.pipeline.bench.workload import Workload
 from xyzflow.pipeline.errors import PipelineError
+from xyzflow.pipeline.job import Job
 
 CPU = torch.device("cpu")
 TINY = Workload("tiny", Size(32, 2, 2), CPU, torch.float32, 0, Grid(4, 4, 2), 3, (2, 2, 1, 1), teacher_steps=4)
@@ -64,6 +66,7 @@ def test_training_flops_are_no_more_than_the_step_does(who, monkeypatch):
         counts.append(flops.counted(lambda: objective.step(0, objective.batch(0))))
         raise InterruptedError
 
+    monkeypatch.setenv(TUNED_CPU, "0")  # torch does not count the C kernels' matmuls
     monkeypatch.setattr(stages, "_train", one_step)
     with pytest.raises(InterruptedError):
         getattr(stages, who)(work, 2)
@@ -73,6 +76,19 @@ def test_training_flops_are_no_more_than_the_step_does(who, monkeypatch):
 def test_the_guided_teacher_does_22_times_the_students_work():
     base = Workload("B", SIZES["B"], CPU, torch.float32)
     assert (round(flops.student(base) / 1e12, 2), round(flops.teacher(base) / 1e12, 1)) == (0.28, 6.2)
+
+
+def test_fashion_is_timed_as_its_preset_sets_it(tmp_path):
+    base, work = suite.workloads("b,fashion", "cpu", "float32", 0)
+    config = Job.open("fashion", str(tmp_path)).config
+    assert (base.size, asdict(work.size)) == (SIZES["B"], config.teacher.model_dump()["size"])
+    assert (work.grid.shape[:2], work.grid.token) == ((config.data.channels, config.data.size), config.teacher.token)
+    assert ((work.guidance,), work.teacher_steps) == (config.generate.guidance, config.generate.steps)
+    assert work.batches["teacher"] == config.generate.batch_size
+    assert work.batches["regression"] == config.distill.batch_size
+    *_, report = suite.benchmark([replace(work, batches={"student": 3})], "images,student")
+    assert [row[:3] for row in report.rows] == [("student", "fashion", 3)]
+    assert list(report.skipped) == ["images, fashion"]
 
 
 def test_peak_memory_is_the_most_held_at_once():

@@ -1,0 +1,81 @@
+// What the kernels share. A vector holds one channel of 16 tokens, which make a "unit", and an activation is
+// (unit, channel) vectors of float32. So norms and softmaxes add whole vectors, and a matmul broadcasts its weights
+// from where they lie. No token's result depends on the batch, and none on the number of threads.
+//
+// A matmul's factors are 32-bit words: one float32, or with -DBFLOAT16 two bfloat16 that are neighbours in its sum.
+
+#include <immintrin.h>
+#include <omp.h>
+#include <stdint.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 24")
+#define LANES 16
+
+typedef __m512 vec;
+
+INLINE vec all(float x) { return _mm512_set1_ps(x); }
+INLINE float total(vec x) { return _mm512_reduce_add_ps(x); }
+INLINE long least(long a, long b) { return a < b ? a : b; }
+INLINE long parts(long count, long size) { return (count + size - 1) / size; }
+
+#ifdef BFLOAT16
+#define PACKED 2
+INLINE vec dot(vec sum, vec a, vec b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+// The compiler would spend an instruction on the broadcast.
+INLINE vec dot_broadcast(vec sum, vec a, const float *b) {
+    __asm__("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(a), "m"(*b));
+    return sum;
+}
+// Words of neighbouring lanes, from x[0] and then x[step].
+INLINE vec along(const vec *x, long step) { return (vec)_mm512_cvtne2ps_pbh(x[step], x[0]); }
+// Words of the same lane of x[0] and x[1].
+INLINE vec across(const vec *x) {
+    __v32hi order = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
+                     8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+    return (vec)_mm512_permutexvar_epi16((__m512i)order, (__m512i)along(x, 1));
+}
+#else
+#define PACKED 1
+INLINE vec dot(vec sum, vec a, vec b) { return _mm512_fmadd_ps(a, b, sum); }
+INLINE vec dot_broadcast(vec sum, vec a, const float *b) { return dot(sum, a, all(*b)); }
+INLINE vec along(const vec *x, long step) { return *x; }
+INLINE vec across(const vec *x) { return *x; }
+#endif
+
+#define WORDS (LANES / PACKED)  // of 16 values
+
+// Every matmul's inner loop, with `sums` in registers: sums[r][v] += Σₖ a[r · row + k · step] · x[k][v].
+// Rows after `last` repeat it.
+INLINE void accumulate(vec *sums, int rows, int vectors, long last, const float *a, long row, long step, const vec *x,
+                       long words) {
+    for (long k = 0; k < words; k++) {
+        if (vectors > 1) __builtin_prefetch(a + rows * (row + k), 0, 2);  // the rows that come next
+        UNROLLED for (int r = 0; r < rows; r++) {
+            if (vectors == 1) { sums[r] = dot_broadcast(sums[r], x[k], a + r * row + k * step); continue; }
+            vec factor = all(a[least(r, last) * row + k * step]);
+            UNROLLED for (int v = 0; v < vectors; v++)
+                sums[r * vectors + v] = dot(sums[r * vectors + v], x[k * vectors + v], factor);
+        }
+    }
+}
+
+// 16 × 16 values, by four perfect shuffles.
+static void transpose(const vec *from, vec *to) {
+    const __v16si low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}, high = low + 8;
+    vec x[LANES], y[LANES];
+    UNROLLED for (int i = 0; i < LANES; i++) x[i] = from[i];
+    UNROLLED for (int round = 0; round < 4; round++) {
+        UNROLLED for (int i = 0; i < LANES; i++)
+            y[i] = _mm512_permutex2var_ps(x[i / 2], (__m512i)(i % 2 ? high : low), x[i / 2 + 8]);
+        UNROLLED for (int i = 0; i < LANES; i++) x[i] = y[i];
+    }
+    UNROLLED for (int i = 0; i < LANES; i++) to[i] = x[i];
+}
+
+// 16 channels of a unit as the vector factor of a sum over tokens: WORDS vectors, `step` apart.
+static void over_tokens(const vec *channels, vec *to, long step) {
+    vec tokens[LANES];
+    transpose(channels, tokens);
+    UNROLLED for (int k = 0; k < WORDS; k++) to[k * step] = across(tokens + k * PACKED);
+}
