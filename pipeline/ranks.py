@@ -1,14 +1,14 @@
-"""The processes that share a stage. accelerate finds them from the launcher's variables, and does the collectives."""
+"""The processes that share a stage. accelerate finds them from the launcher's variables."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, distributed, nn
 
 from ..models.fast.hardware import best_device, best_dtype, keep_freed_memory, unusable_gpu
 from .config.compute import Compute
@@ -20,14 +20,12 @@ T = TypeVar("T")
 COLLECTIVE_TIMEOUT = timedelta(hours=24)
 """Ranks wait for one another while the first prepares data or scores samples. The watchdog notices a dead one."""
 
-BUCKET = 2**25
-"""Elements summed at a time. accelerate's `reduce` copies its input, and a flat gradient can be gigabytes."""
-
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")  # gloo has no class for these
 
 
 class Ranks:
-    def __init__(self, compute: Compute) -> None:
+    def __init__(self, compute: Compute, shards: int | None = None) -> None:
+        """With `shards`, a lone process holds only the training state of the first of that many, to be measured."""
         from accelerate import PartialState, utils  # slow to import, and reading a config needs this module
 
         if compute.device == "cuda" and not torch.cuda.is_available():
@@ -40,6 +38,7 @@ class Ranks:
         state = PartialState(cpu=on_cpu, **({"timeout": COLLECTIVE_TIMEOUT} if several else {}))
         self.index: int = state.process_index
         self.count: int = state.num_processes
+        self.shards = shards or self.count
         self.device = torch.device("cpu") if on_cpu else torch.device("cuda", torch.cuda.current_device())
         self.dtype: torch.dtype = (
             best_dtype(self.device) if compute.precision == "auto" else getattr(torch, compute.precision)
@@ -69,31 +68,93 @@ class Ranks:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
+    def to_device(self, tensor: Tensor) -> Tensor:
+        """From the host. Unlike a plain copy, it does not wait for the device's earlier work."""
+        if self.device.type == "cpu":
+            return tensor
+        return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
+
     def sum(self, tensor: Tensor) -> Tensor:
         """Replaces the tensor's values by their sums over all ranks, and returns it."""
         if self.count > 1:
-            with self._collective():
-                for bucket in torch.atleast_1d(tensor.detach()).split(BUCKET):
-                    bucket.copy_(self._accelerate.reduce(bucket, "sum"))
+            with self.collective():
+                tensor.detach().copy_(self._accelerate.reduce(tensor.detach().contiguous(), "sum"))
         return tensor
+
+    def vote(self, yes: bool) -> Callable[[], bool]:
+        """Returns a function that tells whether any rank said yes. It waits for no work that was queued later."""
+        if self.count == 1:
+            return lambda: yes
+        votes = self.sum(torch.full((), int(yes), device=self.device)).to("cpu", non_blocking=True)
+        arrived = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
+
+        def result() -> bool:
+            if arrived is not None:
+                with self.collective():
+                    arrived.synchronize()
+            return bool(votes.numpy())
+
+        return result
+
+    def spread(self, tensors: Sequence[Tensor], owners: Sequence[int]) -> None:
+        """Gives each tensor, on every rank, the values that it has on the rank that owns it."""
+        if self.count > 1:
+            with self.collective():
+                pairs = zip(tensors, owners, strict=True)
+                transfers: list[Any] = [distributed.broadcast(it.detach(), owner, async_op=True) for it, owner in pairs]
+                for transfer in transfers:
+                    transfer.wait()
+            torch.autograd.graph.increment_version(tensors)  # as any other change in place does
+
+    def collect(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Copies of all ranks' tensors, on the first rank's host. They pass through the devices one at a time."""
+        copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items() if self.first}
+        lists = self.gather([(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()])
+        for owner in range(1, self.count):
+            for name, shape, dtype in lists[owner]:
+                own = owner == self.index
+                tensor = tensors[name].contiguous() if own else torch.empty(shape, dtype=dtype, device=self.device)
+                self.spread([tensor], [owner])
+                if self.first:
+                    copies[name] = tensor.cpu()
+        return copies
+
+    def data_parallel(self, module: nn.Module, **options: Any) -> nn.parallel.DistributedDataParallel:
+        from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType
+
+        accelerator = Accelerator(
+            cpu=self.device.type == "cpu",
+            device_placement=False,
+            mixed_precision="no",
+            dynamo_backend="no",
+            kwargs_handlers=[DistributedDataParallelKwargs(**options)],
+        )
+        if accelerator.distributed_type not in (DistributedType.MULTI_CPU, DistributedType.MULTI_GPU):
+            raise PipelineError(
+                f"accelerate is configured for {accelerator.distributed_type.value}, but XYZFlow shards its training "
+                "state itself. Use `accelerate launch --multi_gpu`, or torchrun."
+            )
+        with self.collective():
+            return accelerator.prepare_model(module)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
-        with self._collective():
+        with self.collective():
             return self._accelerate.gather_object([value])
 
     def broadcast(self, value: T) -> T:
         """The first rank's value, on every rank."""
-        with self._collective():
+        with self.collective():
             return self._accelerate.broadcast_object_list([value])[0]
 
     def wait(self) -> None:
         """Returns once every rank has called it."""
-        with self._collective():
+        with self.collective():
             self._accelerate.wait_for_everyone()
 
     @contextmanager
-    def _collective(self) -> Iterator[None]:
+    def collective(self) -> Iterator[None]:
+        """Marks work that needs all ranks, for the watchdog. Every rank must enter it equally often."""
         try:
             with self._watchdog.collective() if self._watchdog else nullcontext():
                 yield

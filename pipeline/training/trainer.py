@@ -3,11 +3,13 @@
 import logging
 import math
 import time
-from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
+import torch
+from torch import Tensor
+
+from ...models.model import Model
 from ...storage.artifacts import CHECKPOINTS
 from ...storage.checkpoints import Checkpoint, Checkpoints
 from ...storage.manifest import Manifest
@@ -20,9 +22,11 @@ from ..reporting.pictures import captions, grid_labels, optional_picture, pictur
 from ..reporting.progress import progress
 from ..stage import Work
 from ..stopping import stop_requests
+from .checkpoint_writer import CheckpointWriter
 from .ema import EMA
+from .metric_window import MetricWindow
 from .objectives.base import Batch, Objective
-from .optimiser import Diverged, Stateful
+from .optimiser import Optimiser, Stateful
 from .weights import Snapshot, TrainedWeights
 
 log = logging.getLogger(__name__)
@@ -38,44 +42,52 @@ class Trainer:
         self.objective, self.settings, self.relatives = objective, objective.settings, work.relatives
         self.artifact, self.ranks, self.tracker = work.artifact, work.ranks, work.tracker
         self.name = self.artifact.stage
-        self.ema = EMA(objective.model, self.settings.ema)
-        self.average, self.best = TrainedWeights(self.ema.model.network), Snapshot() if objective.score else None
+        self.ema = EMA(objective.model, self.settings.ema, self.ranks, objective.optimiser.owners)
+        self.best = Snapshot() if objective.score and self.ranks.first else None
         self.checkpoints = Checkpoints(self.artifact.folder / CHECKPOINTS)
+        self.writer, self.window = CheckpointWriter(self.checkpoints, self.artifact), MetricWindow(self.ranks)
         self.done = 0
         self.curves: list[tuple[int, dict[str, float]]] = []
 
     def run(self) -> None:
-        settings = self.settings
         self._resume()
-        if self.ranks.first and settings.steps:
-            store_shared_parts(self.ema.model, self.artifact)
+        if self.ranks.first and self.settings.steps:
+            store_shared_parts(self.objective.model, self.artifact)
         if self.done == 0:
             self.objective.begin()
             self._validate()  # the curves' and pictures' starting point, and a candidate for the best weights
-        with stop_requests() as request, progress(self.name, settings.steps, self.done, self.ranks.first) as bar:
-            window: list[dict[str, float]] = []
+        self._train()
+        if self.done not in self._errors():
+            self._validate()  # after the checkpoint, since a longer run that starts from it would not validate here
+        self._check_progress()
+        with self.ema.whole() as model:
+            if self.ranks.first:
+                self._finish(model)
+
+    def _train(self) -> None:
+        settings, shown = self.settings, dict[str, float]()
+        bar = progress(self.name, settings.steps, self.done, self.ranks.first)
+        with stop_requests() as request, self.writer, bar as steps:
             for batch, started in self._batches():
                 with self.ranks.in_step():
                     metrics, stop = self._step(batch, started, request.asked)
-                bar.advance(loss=metrics["loss"])
-                window.append(metrics)
-                if self.done % settings.log_every == 0 or self.done == settings.steps:
-                    self._record({name: sum(row[name] for row in window) / len(window) for name in metrics})
-                    window.clear()
-                if self.done % settings.validate_every == 0:
+                if metrics:
+                    self._record(metrics)
+                    shown = {"loss": metrics["loss"]}
+                steps.advance(1, **shown)
+                if self._due(settings.validate_every):
                     self._validate()
-                if self.done % settings.checkpoint_every == 0 or self.done == settings.steps or stop:
-                    self._checkpoint()
+                if (last := stop or self.done == settings.steps) or self._due(settings.checkpoint_every):
+                    self._checkpoint(wait=last)
                 if stop:
                     log.warning(
                         "%s: stopped at step %d, with a checkpoint. Run it again to go on.", self.name, self.done
                     )
                     raise request.ending()
-        if self.done not in self._errors():
-            self._validate()  # after the checkpoint, since a longer run that starts from it would not validate here
-        self._check_progress()
-        if self.ranks.first:
-            self._finish()
+                self.writer.check()
+
+    def _due(self, *intervals: int) -> bool:
+        return any(self.done % interval == 0 for interval in intervals)
 
     def _batches(self) -> Iterator[tuple[Batch, float]]:
         """Each batch is read while the step before it runs. With it comes the time at which the wait for it began."""
@@ -86,59 +98,80 @@ class Trainer:
                 batch, coming = coming.result(), reader.submit(self.objective.batch, step + 1)
                 yield batch, started
 
-    def _step(self, batch: Batch, started: float, stop: bool) -> tuple[dict[str, float], bool]:
-        waited = time.perf_counter() - started
+    def _step(self, batch: Batch, started: float, asked: bool) -> tuple[dict[str, float], bool]:
+        """Returns the metrics if they are to be logged, and whether any rank was `asked` to stop.
+
+        It waits for the device only if something is then logged, validated or saved.
+        """
+        settings, waited, vote = self.settings, time.perf_counter() - started, self.ranks.vote(asked)
         try:
-            terms = {name: float(term) for name, term in self.objective.step(self.done, batch).items()}
-        except Diverged:
-            raise PipelineError(
-                f"{self.name} diverged at step {self.done + 1}: the loss or its gradient is not finite. The averaged "
-                f"weights and the checkpoints are unspoilt. Lower {self.name}.lr, or set compute.precision=float32."
-            ) from None
+            terms = self.objective.step(self.done, batch)
+        except torch.linalg.LinAlgError:  # an earlier step may have spoilt a loss's running statistics
+            self._check_gradients()
+            raise
         self.ema.update(self.done)
         self.done += 1
-        metrics: Any = Counter()
-        reports = self.ranks.gather((terms, stop))
-        for other, _ in reports:
-            metrics.update(other)
-        pace = {"seconds_per_step": time.perf_counter() - started, "seconds_waiting_for_data": waited}
-        return {**metrics, **pace}, any(asked for _, asked in reports)
+        stop, logs = vote(), self._due(settings.log_every) or self.done == settings.steps
+        if stop or logs or self._due(settings.validate_every, settings.checkpoint_every):
+            self._check_gradients()
+        pace = self.objective.once(seconds_per_step=time.perf_counter() - started, seconds_waiting_for_data=waited)
+        self.window.add(terms | pace)
+        return self.window.read() if logs else {}, stop
+
+    def _check_gradients(self) -> None:
+        optimisers = (part for part in self.objective.state().values() if isinstance(part, Optimiser))
+        if failed := max(int(optimiser.failed_steps) for optimiser in optimisers):
+            raise PipelineError(
+                f"{self.name} diverged at step {self.done + 1 - failed}: the loss or its gradient is not finite. The "
+                f"averaged weights and the checkpoints are unspoilt. Lower {self.name}.lr, or set "
+                "compute.precision=float32."
+            ) from None
 
     def _record(self, metrics: dict[str, float]) -> None:
         self.curves.append((self.done, metrics))
         self.tracker.metrics(metrics, self.done)
 
     def _validate(self) -> None:
-        model = self.ema.model
-        if metrics := self.objective.validate(model):
-            self._record(metrics)
-        if self.best is not None and self._best_step() == self.done:
-            self.best.load_state_dict(self.average.state_dict())
-        if self.ranks.first:
-            with optional_picture(self.name), self.ranks.autocast():
-                if model.autoencoder is not None:
-                    model.autoencoder.to(self.ranks.device)
-                labels, columns = grid_labels(len(model.classes), model.image_size)
-                grid = picture_grid(model.sample(labels), columns, captions(labels, model.classes))
-                self.tracker.image("samples", grid, self.done)
-            self.artifact.update(done=self.done)
+        with self.ema.whole() as model:
+            if metrics := self.objective.validate(model):
+                self._record(metrics)
+            if self.best is not None and self._best_step() == self.done:
+                self.best.load_state_dict(TrainedWeights(model.network).state_dict())
+            if self.ranks.first:
+                self._show(model)
+                self.artifact.update(done=self.done)
+
+    def _show(self, model: Model) -> None:
+        with optional_picture(self.name), self.ranks.autocast():
+            if model.autoencoder is not None:
+                model.autoencoder.to(self.ranks.device)
+            labels, columns = grid_labels(len(model.classes), model.image_size)
+            grid = picture_grid(model.sample(labels), columns, captions(labels, model.classes))
+            self.tracker.image("samples", grid, self.done)
 
     def _best_step(self) -> int:
         name = self.objective.score
         scores = [(row[name], step) for step, row in self.curves if name in row and math.isfinite(row[name])]
         return min(scores, default=(0, 0))[1]
 
-    def _state(self) -> dict[str, Stateful]:
+    def _state(self, average: Model) -> dict[str, Stateful]:
         best: dict[str, Stateful] = {} if self.best is None else {"best": self.best}
-        return self.objective.state() | {AVERAGE: self.average} | best
+        return self.objective.state() | {AVERAGE: TrainedWeights(average.network)} | best
 
-    def _checkpoint(self) -> None:
-        if self.ranks.first:
-            state = self._state().items()
-            tensors = {f"{owner}/{name}": value for owner, part in state for name, value in part.state_dict().items()}
-            self.checkpoints.save(self.done, tensors, {"curves": self.curves, "model": self.ema.model.record()})
-            self.artifact.update(done=self.done)
-        self.ranks.wait()  # a launcher kills the other ranks as soon as one exits
+    def _checkpoint(self, wait: bool) -> None:
+        """The first rank copies the state to its host, and writes that in the background."""
+        self.writer.wait()  # so that it holds one copy at a time
+        tensors: dict[str, Tensor] = {}
+        with self.ema.whole() as model:
+            for owner, part in self._state(model).items():
+                own, changes = part.state_dict(), not isinstance(part, Optimiser | Snapshot)
+                if self.ranks.first:
+                    tensors |= {f"{owner}/{name}": it.detach().to("cpu", copy=changes) for name, it in own.items()}
+            if self.ranks.first:
+                self.writer.start(self.done, tensors, {"curves": [*self.curves], "model": model.record()})
+        if wait:
+            self.writer.wait()
+            self.ranks.wait()  # a launcher kills the other ranks as soon as one exits
 
     def _resume(self) -> None:
         """From the latest checkpoint of this run, of one that differs from it only in length, or `resume_from`."""
@@ -148,18 +181,19 @@ class Trainer:
         checkpoint = next(filter(None, (store.latest(at_most=steps) for store in stores)), None)
         if branches := checkpoint is None and self.settings.resume_from is not None:
             checkpoint = self._branching_point()
+        if len(set(self.ranks.gather(checkpoint and checkpoint.step))) > 1:
+            raise PipelineError("The processes see different checkpoints. Give all of them one shared work directory.")
         if checkpoint is not None:
-            for owner, part in self._state().items():
-                keys = [key for key in checkpoint.tensors if key.startswith(f"{owner}/")]
-                part.load_state_dict({key.removeprefix(f"{owner}/"): checkpoint.tensors[key] for key in keys})
+            with self.ema.whole() as model:
+                for owner, part in self._state(model).items():
+                    keys = [key for key in checkpoint.tensors if key.startswith(f"{owner}/")]
+                    part.load_state_dict({key.removeprefix(f"{owner}/"): checkpoint.tensors[key] for key in keys})
             self.done, self.curves = checkpoint.step, [(step, row) for step, row in checkpoint.meta["curves"]]
             log.info("%s: going on from step %d.", self.name, self.done)
-        if len(set(self.ranks.gather(self.done))) > 1:
-            raise PipelineError("The processes see different checkpoints. Give all of them one shared work directory.")
         for step, metrics in self.curves:
             self.tracker.metrics(metrics, step)
         if branches:
-            self._checkpoint()  # the other run may prune its own
+            self._checkpoint(wait=True)  # the other run may prune its own
         elif self.ranks.first:
             self.artifact.update(done=self.done)
 
@@ -187,7 +221,7 @@ class Trainer:
     def _check_progress(self) -> None:
         name, errors = self.objective.error, self._errors()
         if (
-            self.best is None
+            self.objective.score is None
             and 0 in errors
             and not errors[self.done] <= self.objective.tolerance * errors[0] + GREY_LEVEL
         ):
@@ -197,11 +231,11 @@ class Trainer:
                 f"{self.name}.steps if the run was very short."
             )
 
-    def _finish(self) -> None:
-        model, kept = self.ema.model, self.done
+    def _finish(self, model: Model) -> None:
+        kept = self.done
         if self.best is not None:
             kept = self._best_step()
-            self.average.load_state_dict(self.best.state_dict())
+            TrainedWeights(model.network).load_state_dict(self.best.state_dict())
             self.tracker.metrics({"best_step": kept}, self.done)
             if kept:
                 log.info("%s: keeping the weights of step %d, which validated best.", self.name, kept)

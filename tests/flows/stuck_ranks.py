@@ -17,7 +17,6 @@ import accelerate  # noqa: F401
 import torch
 from torch import distributed
 
-from xyzflow.pipeline import ranks as ranks_module
 from xyzflow.pipeline.config.compute import Compute
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.ranks import COLLECTIVE_TIMEOUT, Ranks
@@ -91,12 +90,12 @@ def first_goes_on_alone(ranks):
 
 
 def collectives(ranks):
-    ranks_module.BUCKET = 4
     for whole in torch.tensor(2.0), torch.arange(10.0), torch.arange(10.0).reshape(2, 5).T:
         own = whole * ranks.index
         assert ranks.sum(own) is own and torch.equal(own, 3 * whole)
     assert ranks.gather([ranks.index]) == [[0], [1], [2]]
     assert ranks.broadcast([ranks.index]) == [0]
+    assert ranks.vote(ranks.index == 2)() and not ranks.vote(False)()
 
 
 CULPRITS = {

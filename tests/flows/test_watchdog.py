@@ -36,7 +36,7 @@ def test_the_others_end_and_say_why_when_a_rank_stops_answering(endings, case, c
     assert cause.format(host=socket.gethostname()) in "".join(logs)
 
 
-def test_collectives_reach_every_rank_and_sums_are_in_place_across_buckets(endings):
+def test_collectives_reach_every_rank_and_sums_are_in_place(endings):
     assert endings["collectives"] == [[0, ""]] * 3
 
 

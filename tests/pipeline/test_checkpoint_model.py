@@ -38,7 +38,7 @@ def weights(model):
 def interrupted(monkeypatch, *arguments):
     """Runs a stage to its last checkpoint, and no further."""
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(Trainer, "_finish", lambda _: exit())
+        patch.setattr(Trainer, "_finish", lambda *_: exit())
         run(*arguments)
 
 

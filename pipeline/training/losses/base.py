@@ -61,6 +61,8 @@ class Loss(ABC):
     momentum = 0.9
     unit = 1
     """Samples that must stay together when a batch is shared out."""
+    last = False
+    """During a call: whether its rows end the step on every rank, as `Gradients.backward` asks."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.settings, self.ranks = setup, setup.settings, setup.ranks

@@ -112,7 +112,7 @@ class FeatureLoss(Loss):
         states = torch.cat([real, self._shown(torch.from_numpy(stored[:, -1]).float())])
         states += NOISE * torch.from_numpy(random.standard_normal(states.shape, np.float32))
         kinds = torch.cat([labels % self.classes, torch.from_numpy(generated) % self.classes + self.classes])
-        return self.classifier.logits(states.to(self.ranks.device)), kinds.to(self.ranks.device)
+        return self.classifier.logits(self.ranks.to_device(states)), self.ranks.to_device(kinds)
 
     def _agree(self, module: nn.Module) -> None:
         module.load_state_dict(

@@ -45,7 +45,9 @@ class HingeLoss(Loss):
         with self.ranks.autocast():
             real_logits, fake_logits = (self.discriminator(x, condition) for x in (real_features, fake_features))
         own = share * discriminator_hinge_loss(real_logits, fake_logits)
-        own.backward(inputs=self.optimiser.parameters, retain_graph=fake.requires_grad)
+        self.optimiser.gradients.backward(
+            own, self.last, inputs=self.optimiser.parameters, retain_graph=fake.requires_grad
+        )
         self.own_loss += own.detach()
         return generator_hinge_loss(fake_logits)
 

@@ -36,7 +36,9 @@ class ProjectedLoss(FeatureLoss):
         """Real latents are decoded too, or the heads would learn the autoencoder's own faults."""
         real_logits, fake_logits = self._logits(real, labels), self._logits(fake, labels)
         own = share * torch.stack([*map(discriminator_hinge_loss, real_logits, fake_logits)]).mean()
-        own.backward(inputs=self.optimiser.parameters, retain_graph=fake.requires_grad)
+        self.optimiser.gradients.backward(
+            own, self.last, inputs=self.optimiser.parameters, retain_graph=fake.requires_grad
+        )
         self.own_loss += own.detach()
         return torch.stack([*map(generator_hinge_loss, fake_logits)]).mean()
 

@@ -66,10 +66,10 @@ class Objective(ABC):
 
     def backward(self, batch: Batch) -> Metrics:
         metrics: Metrics = defaultdict(float)
-        for share, part in self.parts(batch):
+        for share, part, last in self.parts(batch):
             with self.ranks.autocast():
                 loss = share * self.loss(part)
-            loss.backward()
+            self.optimiser.gradients.backward(loss, last)
             metrics["loss"] += loss.detach()
         return metrics
 
@@ -91,13 +91,17 @@ class Objective(ABC):
     def indices(self, step: int, count: int) -> np.ndarray:
         return batch_indices(self.seed, step, self.settings.batch_size, count)[self.rows]
 
-    def parts(self, batch: Batch) -> Iterator[tuple[float, Batch]]:
-        """Micro-batches on the device, each with its share of the global batch."""
-        count = self.rows.stop - self.rows.start
+    def parts(self, batch: Batch) -> Iterator[tuple[float, Batch, bool]]:
+        """Micro-batches on the device, each with its share of the global batch, and whether it is every rank's last.
+
+        None is the last if some rank has no rows: that one runs no backward pass, during which it could communicate.
+        """
+        count, whole = self.rows.stop - self.rows.start, self.settings.batch_size
         size = max(1, (self.micro_batch or count) // self.unit) * self.unit
+        all_have_rows = -(-whole // self.unit) >= self.ranks.count
         for start in range(0, count, size):
-            part = {name: rows[start : start + size].to(self.ranks.device) for name, rows in batch.items()}
-            yield min(size, count - start) / self.settings.batch_size, part
+            part = {name: self.ranks.to_device(rows[start : start + size]) for name, rows in batch.items()}
+            yield min(size, count - start) / whole, part, all_have_rows and start + size >= count
 
 
 def _cpu_micro_batch(model: Model) -> int:

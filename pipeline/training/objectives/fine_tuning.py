@@ -12,6 +12,7 @@ from ....models.networks.plan import plan
 from ....models.noise import generator
 from ....models.sampling import result, rollout
 from ...config.schema import Config
+from ..gradients import gradients_of
 from ..losses.base import Setup
 from ..losses.table import loss_named
 from ..optimiser import Metrics, Stateful
@@ -47,39 +48,49 @@ class FineTuning(Regression):
         return (super().batch(step) if balanced else {}) | {"real": real, "real_labels": labels, "noise": noise}
 
     def learn(self, step: int, batch: Batch) -> Metrics:
-        gradient = self.optimiser.gradient
         if not self.critic.with_regression:
             # At the first step a loss has seen no sample, and the optimisers would make a whole step of rounding error.
             metrics: Metrics = {"loss": self._judge(batch, learning=step > 0)}
             return metrics | self.critic.update() | self.apply(step)
 
-        started = step >= self.adversarial.start_step
         metrics = self.backward(batch)
-        regression, regression_at_output = gradient.clone(), self._gradient_at_output()
-        gradient.zero_()
-        metrics["generator_loss"] = self._judge(batch, started)
-        weight = self.adversarial.weight * adaptive_weight(regression_at_output, self._gradient_at_output()) * started
-        gradient.mul_(weight).add_(regression)
-        return metrics | self.critic.update() | self.apply(step) | self.once(adversarial_weight=weight)
+        if step < self.adversarial.start_step:
+            metrics |= {"generator_loss": self._judge(batch, learning=False)} | self.once(adversarial_weight=0.0)
+        else:
+            metrics |= self._add_balanced_gradient(batch)
+        return metrics | self.critic.update() | self.apply(step)
 
     def validate(self, model: Model) -> dict[str, float]:
         return super().validate(model) | {self.score: self.critic.distance(model)}
 
+    def _add_balanced_gradient(self, batch: Batch) -> Metrics:
+        """The weight needs both losses' gradients over the whole batch. Each rank then mixes only its own shard."""
+        own, regression_at_output = gradients_of(self.optimiser.own), self._gradient_at_output()
+        regression = [gradient.clone() for gradient in own]
+        self.optimiser.gradients.clear()
+        loss = self._judge(batch, learning=True)
+        weight = self.adversarial.weight * adaptive_weight(regression_at_output, self._gradient_at_output())
+        if own:
+            torch._foreach_mul_(own, weight)
+            torch._foreach_add_(own, regression)
+        return {"generator_loss": loss} | self.once(adversarial_weight=weight)
+
     def _gradient_at_output(self) -> Tensor:
         """Of the whole batch, so that every rank finds the same weight."""
-        gradient = self.network.output_weight().grad
-        assert gradient is not None
-        return self.ranks.sum(gradient.clone())
+        self.optimiser.gradients.average()
+        (mean,) = gradients_of([self.network.output_weight()])
+        return self.ranks.count * mean
 
     def _judge(self, batch: Batch, learning: bool) -> Tensor | float:
         """The critic's loss, whose gradient is added to the student's if that is `learning`."""
         total: Tensor | float = 0.0
-        for share, part in self.parts(batch):
+        for share, part, last in self.parts(batch):
             with self.ranks.autocast():
                 fake = self._samples(part["noise"], part["real_labels"], learning)
+            self.critic.last = last
             loss = share * self.critic(fake, part["real"], part["real_labels"], share)
             if learning:
-                loss.backward(inputs=self.optimiser.parameters)
+                self.optimiser.gradients.backward(loss, last, inputs=self.optimiser.parameters)
             total += loss.detach()
         return total
 

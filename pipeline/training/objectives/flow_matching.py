@@ -37,7 +37,7 @@ class FlowMatching(Objective):
     @torch.no_grad()
     def validate(self, model: Model) -> dict[str, float]:
         total = torch.zeros((), device=self.ranks.device)
-        for share, part in self.parts(self.batch(0)):
+        for share, part, _ in self.parts(self.batch(0)):
             with self.ranks.autocast():
                 total += share * _loss(model, part)
         return {self.error: float(self.ranks.sum(total))}

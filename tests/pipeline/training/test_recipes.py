@@ -13,6 +13,7 @@ import xyzflow
 from xyzflow.models.critics.discriminator import Discriminator
 from xyzflow.models.losses import discriminator_hinge_loss
 from xyzflow.models.networks.base import Network
+from xyzflow.pipeline.config.compute import Compute
 from xyzflow.pipeline.config.method import Training
 from xyzflow.pipeline.config.parsing import load_config
 from xyzflow.pipeline.errors import PipelineError
@@ -43,11 +44,12 @@ def test_the_ema_warms_up_and_then_holds_its_decay():
     model = Holder(OneWeight(grid=None, classes=1))
     model.network.weight = torch.nn.Parameter(torch.empty(1))
     model.network.weight.data.fill_(0)
-    average, seen = EMA(model, decay=0.2), []
+    average, seen = EMA(model, 0.2, Ranks(Compute(device="cpu")), owners=[0]), []
     for step, value in enumerate([10.0, 20.0, 0.0]):
         model.network.weight.data.fill_(value)
         average.update(step)
-        seen.append(average.model.network.weight.item())
+        with average.whole() as averaged:
+            seen.append(averaged.network.weight.item())
     # The decays are 1/10, 2/11, and then 0.2 in place of 3/12.
     assert seen == pytest.approx([9, 18, 3.6])
 
