@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, chain
 from statistics import median
 
@@ -25,6 +25,7 @@ class Performance:
     first_seconds: float | None = None  # of the whole first call or step, with any compiling
     least_bytes: int | None = None  # weights plus cache
     waiting: float | None = None  # the share of the time spent waiting for data
+    more: dict[str, float] = field(default_factory=dict)  # what only its own measure has
 
 
 @dataclass

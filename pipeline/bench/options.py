@@ -27,6 +27,8 @@ MEASURES = {
     "loss": Measure("sampling.loss", (2,), (32,)),
     "regression": Measure("stages.regression", (1, 8), (1, 128)),
     "adversarial": Measure("stages.adversarial", (1, 2), (1, 48)),
+    "processes": Measure("processes.two_against_one", (8,), (128,)),
+    "checkpoint": Measure("stages.checkpoint", (2,), (128,)),
 }
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .meters import Performance
 
 VERSION = 1
-STEPS = ("loss", "regression", "adversarial")
+STEPS = ("loss", "regression", "adversarial", "processes")
 
 
 class BenchRow(NamedTuple):
@@ -34,6 +34,7 @@ class Report:
             "share_of_limit": performance.flops / performance.seconds / self.limit,
             "memory_ratio": performance.least_bytes and performance.peak_bytes / performance.least_bytes,
         }
+        metrics |= metrics.pop("more")
         return {name: value for name, value in metrics.items() if value is not None}
 
     def speedups(self) -> dict[str, float]:
@@ -71,6 +72,11 @@ class Report:
             "memory_ratio": "{:.2f}× weights plus cache",
             "steps_per_second": "{:.3g} steps/s",
             "waiting": "{:.1%} waiting for data",
+            "speedup": "{:.2f}× as fast as one process",
+            "state_ratio": "{:.3f}× its optimiser and EMA memory",
+            "pause_seconds": "{:.2g} s to copy",
+            "write_seconds": "{:.2g} s to write",
+            "percent_lost": "{:.2g}% of the time lost",
         }
         return [
             row.measure,

@@ -17,9 +17,10 @@ from ...models.networks.transformer import SIZES
 from ...models.schedule import teacher_states, uniform_times
 from ...models.teachers.base import Teacher
 from ...models.teachers.patchwise import PatchwiseTeacher
-from ...storage.artifacts import Workdir
+from ...storage.artifacts import Artifact, Workdir
 from ...storage.images import ImageLayout, ImageStore
 from ...storage.trajectories import Layout, TrajectoryStore
+from ..config.parsing import load_config
 from ..config.schema import Config
 from ..job import Job
 from ..ranks import Ranks
@@ -34,7 +35,7 @@ from ..training.real import RealData
 from ..training.trainer import Trainer
 from ..trajectory_maker import TrajectoryMaker
 from . import flops
-from .meters import LONG_CALL, Performance, peak_memory
+from .meters import LONG_CALL, Peak, Performance, peak_memory, stopwatch
 from .workload import Workload
 
 CALLS = 12
@@ -62,17 +63,54 @@ def generate_fitted(work: Workload, batch: int) -> Performance:
 
 
 def regression(work: Workload, batch: int) -> Performance:
-    settings = {"batch_size": batch, "log_every": 1}
-    with _job(work, distill=settings, compute=_micro_batch(work, 32)) as job, peak_memory(work.device) as peak:
-        config, store = job.config, _trajectories(work, job.workdir)
-        objective = Regression(work.student(torch.float32), store, config.distill, config, Ranks(config.compute))
-        steps = _train(work, objective, job.workdir)
-    return steps.performance(batch, flops.regression(work), peak.bytes)
+    with _regression(work, batch) as (steps, peak):
+        return steps.performance(batch, flops.regression(work), peak.bytes)
+
+
+def regression_rank(work: Workload, batch: int) -> Performance:
+    """`regression` as one of any number of ranks sees it, with the bytes of its optimiser state and EMA."""
+    with _regression(work, batch, warm_up=True) as (steps, peak):
+        rules, averages = steps.trainer.objective.optimiser.rules, steps.trainer.ema.averages
+        held = [*averages, *(tensor for rule in rules for state in rule.state.values() for tensor in state.values())]
+    performance = steps.performance(batch, flops.regression(work), peak.bytes)
+    return replace(performance, more={"state_bytes": sum(tensor.untyped_storage().nbytes() for tensor in held)})
+
+
+def checkpoint(work: Workload, batch: int) -> Performance:
+    """`regression`, and what a checkpoint costs it at the interval and batch of the ImageNet presets.
+
+    The pause counts as lost, and so does all the processor time of the write, as if it had no core of its own.
+    """
+    with _regression(work, batch) as (steps, peak):
+        pause = stopwatch(lambda: steps.trainer.checkpoint(wait=False), work.device)
+        used = time.process_time()
+        write = stopwatch(steps.trainer.writer.wait, work.device)
+        lost = pause + time.process_time() - used
+    performance, paper = steps.performance(batch, flops.regression(work), peak.bytes), load_config("imagenet-b").distill
+    between = paper.checkpoint_every * paper.batch_size * performance.seconds
+    costs = {"pause_seconds": pause, "write_seconds": write, "lost_seconds": lost, "percent_lost": 100 * lost / between}
+    return replace(performance, more=costs)
+
+
+@contextmanager
+def _regression(work: Workload, batch: int, warm_up: bool = False) -> Iterator[tuple["_Steps", Peak]]:
+    """The block runs after the steps, in their work directory."""
+    with _job(work, distill={"batch_size": batch} | _logging(work), compute=_micro_batch(work, 32)) as job:
+        with peak_memory(work.device) as peak:
+            config, store = job.config, _trajectories(work, job.workdir)
+            objective = Regression(work.student(torch.float32), store, config.distill, config, Ranks(config.compute))
+            steps = _train(work, objective, job.workdir, warm_up)
+        yield steps, peak
+
+
+def _logging(work: Workload) -> dict[str, int]:
+    """A step that logs waits for the device, which a GPU's steps seldom do."""
+    return {"log_every": 5 if work.device.type == "cuda" else 1}
 
 
 def adversarial(work: Workload, batch: int) -> Performance:
     group = max(n for n in range(1, 7) if batch % n == 0)
-    settings = {"batch_size": batch, "norm_group": group, "log_every": 1, "start_step": 0, "validation_samples": 8}
+    settings = {"batch_size": batch, "norm_group": group, "start_step": 0, "validation_samples": 8} | _logging(work)
     with _job(work, adversarial=settings, compute=_micro_batch(work, 24)) as job, peak_memory(work.device) as peak:
         config, store, data = job.config, _trajectories(work, job.workdir), _real(work, job.workdir)
         models = work.student(torch.float32), lambda: PatchwiseTeacher(work.teacher())
@@ -129,28 +167,35 @@ class _Enough(Exception):
 class _Steps(Tracker):
     """Takes the trainer's own metrics for its steps, and ends the run when there are enough."""
 
-    def __init__(self, work: Workload) -> None:
-        self.work, self.times, self.waits = work, list[float](), list[float]()
+    def __init__(self, work: Workload, objective: Objective, artifact: Artifact, warm_up: bool) -> None:
+        """With `warm_up`, the first step is left out however long it takes."""
+        self.work, self.warm_up, self.times, self.waits = work, warm_up, list[float](), list[float]()
+        self.trainer = _TrainerWithoutValidation(objective, Work(artifact, {}, objective.ranks, self))
+        self.every = objective.settings.log_every
 
     def metrics(self, values: dict[str, float], step: int = 0) -> None:
+        """All ranks get the same values, and so end together."""
         self.times.append(values["seconds_per_step"])
         self.waits.append(values["seconds_waiting_for_data"])
-        if self.times[self.warm :] and sum(self.times[self.warm :]) >= self.work.seconds:
+        if self.times[self.warm :] and self.every * sum(self.times[self.warm :]) >= self.work.seconds:
             raise _Enough
 
     @property
     def warm(self) -> int:
-        return 2 if self.work.device.type == "cuda" else int(self.times[0] < LONG_CALL)
+        return int(self.warm_up or self.work.device.type == "cuda" or self.times[0] < LONG_CALL)
 
     def performance(self, batch: int, total: int, peak: int) -> Performance:
         times, waits = self.times[self.warm :], self.waits[self.warm :]
-        return Performance(sum(times) / len(times) / batch, total, peak, self.times[0], waiting=sum(waits) / sum(times))
+        step = sum(times) / len(times)
+        first = self.every * self.times[0] - (self.every - 1) * step
+        return Performance(step / batch, total, peak, first, waiting=sum(waits) / sum(times))
 
 
-def _train(work: Workload, objective: Objective, workdir: Workdir) -> _Steps:
-    artifact, steps = workdir.artifact("distill", {}), _Steps(work)
+def _train(work: Workload, objective: Objective, workdir: Workdir, warm_up: bool = False) -> _Steps:
+    artifact = workdir.artifact("distill", {})
+    steps = _Steps(work, objective, artifact, warm_up)
     with artifact.working(objective.settings.steps), suppress(_Enough):
-        _TrainerWithoutValidation(objective, Work(artifact, {}, objective.ranks, steps)).run()
+        steps.trainer.run()
     return steps
 
 

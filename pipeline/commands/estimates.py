@@ -15,12 +15,11 @@ from ..stages.evaluate import EvaluateStage
 from ..training.losses.table import loss_named
 from ..training.objectives.regression import held_out_count
 from ..trajectory_maker import exact_count, fitted_calls
-from .timing import TRAINED, Timings
+from .timing import CHECKPOINT_BYTES, TRAINED, Timings
 
 STAGE_START = 6.0
 """Seconds for a stage's share of the imports and servers, and for its records."""
 DISK_RATE = 200e6  # bytes a second
-CHECKPOINT_BYTES = 16  # for each parameter: its value, its EMA and Adam's two moments
 CLASSIFIER_STEP = 0.015  # seconds, for the evaluation's classifier, which always trains on a CPU
 FORWARD = 1 / 3
 """A forward pass's share of a training step."""
@@ -74,7 +73,8 @@ def _training(name: str, config: Config, timings: Timings) -> Estimate:
     validation += len(pictures) * (image + timings.decoding)
     checkpoint = CHECKPOINT_BYTES * student_parameters(config) / DISK_RATE
     each = sample * settings.batch_size / config.compute.processes
-    each += validation / settings.validate_every + checkpoint / settings.checkpoint_every
+    each += validation / settings.validate_every
+    each = max(each, checkpoint / settings.checkpoint_every)  # a step waits only for a write that is overdue
     return Estimate(setup + validation + checkpoint, each, settings.steps)
 
 

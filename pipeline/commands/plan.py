@@ -54,7 +54,7 @@ def describe_plan(job: Job, timed: bool | Timings = True) -> RunPlan:
     if timings:
         lines.append(
             f"Times are from a few steps on this machine, over compute.processes ({job.config.compute.processes}). "
-            "Memory is that of one process."
+            "Memory is that of the first process."
         )
     if not fits or seconds > LONG:
         lines.append("`xyzflow init` writes a config that fits this machine and a time budget.")

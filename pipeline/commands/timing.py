@@ -29,10 +29,13 @@ from ..stages.evaluate import EvaluateStage
 from ..stages.generate import GenerateStage
 from ..stages.teacher import TeacherStage
 from ..tracking import Tracker
+from ..training.ema import EMA
+from ..training.objectives.base import Objective
 from ..trajectory_maker import TrajectoryMaker
 
 CPU_STEP_FLOPS = 1e12
 """On a CPU, batches shrink until a training step is about this much work."""
+CHECKPOINT_BYTES = 16  # for each parameter: its value, its EMA and Adam's two moments
 TRAINED = ("teacher", "distill", "adversarial")
 LEAST_SECONDS = 0.5  # of calls behind a timing
 
@@ -49,7 +52,7 @@ class Timings:
 
 
 def probe(job: Job) -> Timings:
-    ranks, timings = Ranks(job.config.compute), Timings()
+    ranks, timings = Ranks(job.config.compute, shards=job.config.compute.processes), Timings()
     small = _miniature(job.config, ranks.device)
     with scratch() as folder, _quiet():
         miniature = replace(job, config=small, workdir=Workdir(folder))
@@ -61,7 +64,7 @@ def probe(job: Job) -> Timings:
             with standing.artifact.working(standing.stage.total()):
                 work = Work(standing.artifact, standing.inputs, ranks, Tracker())
                 _measure(standing.stage, work, job.config, folder / f"{name}-model", timings)
-            timings.memory[name] = _peak_memory(ranks.device)
+            timings.memory[name] = timings.memory.get(name, 0) + _peak_memory(ranks.device)
     if extractor := EvaluateStage(job).pretrained():
         shape = (4 if ranks.device.type == "cpu" else extractor.batch_size, *space(job.config).image_shape)
         images = torch.zeros(shape, dtype=torch.uint8, device=ranks.device)
@@ -93,7 +96,9 @@ def _measure(stage: Stage, work: Work, full: Config, folder: Path, timings: Timi
         stage.run(work)
     elif isinstance(stage, DistillStage | AdversarialStage) or (isinstance(stage, TeacherStage) and stage.total()):
         objective = stage.objective(work)
-        seconds = warm_seconds(lambda: objective.step(1, objective.batch(1)))
+        seconds = _step_seconds(objective)
+        if work.ranks.device.type == "cpu":  # the copy that a checkpoint is written from
+            timings.memory[stage.name] = CHECKPOINT_BYTES * sum(it.numel() for it in objective.optimiser.parameters)
         objective.model.save(folder)
         work.artifact.finish(folder)
         rows, wanted = objective.settings.batch_size, _held_at_once(full, stage.name)
@@ -103,6 +108,20 @@ def _measure(stage: Stage, work: Work, full: Config, folder: Path, timings: Timi
         seconds = (time.perf_counter() - started) / max(1, stage.total())
     timings.seconds[stage.name] = seconds / rows
     timings.shrunk |= {stage.name} if rows < wanted else set()
+
+
+def _step_seconds(objective: Objective) -> float:
+    """With the first process's shard of the optimiser and the EMA, so that the memory is what it will hold."""
+    ema = EMA(objective.model, objective.settings.ema, objective.ranks, objective.optimiser.owners)
+
+    def step() -> int:
+        objective.step(1, objective.batch(1))
+        ema.update(1)
+        return int(objective.optimiser.failed_steps)
+
+    seconds = warm_seconds(step)
+    with ema.whole():  # as for a validation
+        return seconds
 
 
 def _miniature(config: Config, device: torch.device) -> Config:

@@ -78,7 +78,7 @@ class Trainer:
                 if self._due(settings.validate_every):
                     self._validate()
                 if (last := stop or self.done == settings.steps) or self._due(settings.checkpoint_every):
-                    self._checkpoint(wait=last)
+                    self.checkpoint(wait=last)
                 if stop:
                     log.warning(
                         "%s: stopped at step %d, with a checkpoint. Run it again to go on.", self.name, self.done
@@ -158,7 +158,7 @@ class Trainer:
         best: dict[str, Stateful] = {} if self.best is None else {"best": self.best}
         return self.objective.state() | {AVERAGE: TrainedWeights(average.network)} | best
 
-    def _checkpoint(self, wait: bool) -> None:
+    def checkpoint(self, wait: bool) -> None:
         """The first rank copies the state to its host, and writes that in the background."""
         self.writer.wait()  # so that it holds one copy at a time
         tensors: dict[str, Tensor] = {}
@@ -193,7 +193,7 @@ class Trainer:
         for step, metrics in self.curves:
             self.tracker.metrics(metrics, step)
         if branches:
-            self._checkpoint(wait=True)  # the other run may prune its own
+            self.checkpoint(wait=True)  # the other run may prune its own
         elif self.ranks.first:
             self.artifact.update(done=self.done)
 

@@ -21,6 +21,8 @@ from xyzflow.pipeline.bench.workload import Workload
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.job import Job
 
+from .. import forking  # noqa: F401  (the ranks of `processes` then start with their imports done)
+
 CPU = torch.device("cpu")
 TINY = Workload("tiny", Size(32, 2, 2), CPU, torch.float32, 0, Grid(4, 4, 2), 3, (2, 2, 1, 1), teacher_steps=4)
 TINY = replace(TINY, decoder_channels=(32, 32), dit_size=Size(16, 1, 2))
@@ -41,6 +43,9 @@ def test_every_measure_runs_and_the_metrics_agree():
         assert row["peak_bytes"] > 0
     assert rows["student"]["memory_ratio"] >= 1
     assert 0 < rows["regression"]["waiting"] < 1
+    assert 0.5 <= rows["processes"]["state_ratio"] < 0.55 and rows["processes"]["speedup"] > 0
+    saving = rows["checkpoint"]
+    assert saving["percent_lost"] == pytest.approx(100 * saving["lost_seconds"] / (128_000 * saving["seconds"]))
     assert rows["dit-25"]["flops"] == 25 * rows["dit-1"]["flops"]
     assert record["speedups"]["tiny against teacher"] == rows["teacher"]["seconds"] / rows["student"]["seconds"]
     assert len([line for line in report.table().splitlines() if line.startswith("|")]) == 2 + len(rows)
@@ -62,7 +67,7 @@ def test_sampling_flops_are_those_that_torch_counts(who, monkeypatch):
 def test_training_flops_are_no_more_than_the_step_does(who, monkeypatch):
     work, counts = replace(TINY, size=Size(64, 2, 2), grid=Grid(4, 8, 4)), []
 
-    def one_step(_, objective, workdir):
+    def one_step(_, objective, *__):
         counts.append(flops.counted(lambda: objective.step(0, objective.batch(0))))
         raise InterruptedError
 

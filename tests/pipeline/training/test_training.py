@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -15,10 +16,12 @@ from xyzflow.models.errors import ModelError
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.job import Job
 from xyzflow.pipeline.runner import run_stage, standings
+from xyzflow.pipeline.training.losses.frechet import FrechetLoss
 from xyzflow.pipeline.training.objectives.base import Objective
 from xyzflow.pipeline.training.objectives.fine_tuning import FineTuning
 from xyzflow.pipeline.training.objectives.regression import Regression
 from xyzflow.storage.checkpoints import Checkpoints
+from xyzflow.storage.errors import StorageError
 from xyzflow.storage.folder import Folder
 
 from ...forking import Forked
@@ -90,6 +93,31 @@ def test_two_processes_take_over_from_one_and_reach_the_same_weights(trained, st
     assert_close(launch(stage, job(trained, "compute.processes=2")).path, expected)
 
 
+def test_three_processes_resume_exactly_and_match_one_though_the_first_has_no_rows(trained):
+    """A sum of three terms depends on their order. The batch has two groups."""
+    expected = forget(trained, "adversarial")
+    unbroken = launch("adversarial", job(trained, "compute.processes=3")).path
+    assert_close(unbroken, expected)
+    resumed = job(trained, "compute.processes=3", f"adversarial.resume_from={unbroken}/checkpoints/step-000000004")
+    assert_identical(launch("adversarial", resumed).path, last_checkpoint(unbroken))
+
+
+def test_a_signal_to_one_rank_stops_all_at_one_step_with_a_checkpoint(trained, monkeypatch):
+    endless = job(trained, "compute.processes=2", "distill={steps: 99999, checkpoint_every: 99999, log_every: 99999}")
+    work, ranks = standings(endless, "distill")["distill"].artifact, []
+    monkeypatch.setattr("xyzflow.flows.launch.spawn", lambda *given: ranks.append(Forked(*given)) or ranks[-1])
+
+    def signal_the_second():
+        while work.status().done <= 20:  # it goes on from the finished run
+            time.sleep(0.05)
+        os.kill(ranks[1].pid, signal.SIGTERM)
+
+    threading.Thread(target=signal_the_second, daemon=True).start()
+    with pytest.raises(SystemExit, match="143"):
+        launch("distill", endless)
+    assert last_checkpoint(work.folder).step == work.status().done >= 30
+
+
 @pytest.mark.parametrize("loss", ["frechet", "perceptual", "projected"])
 def test_a_matching_loss_resumes_exactly_and_on_two_processes(trained, loss, perceptual):
     settings = [*perceptual[1:] * (loss != "frechet"), f"adversarial.loss={loss}", "adversarial.precision_weight=0.2"]
@@ -139,11 +167,52 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(trained, caplog):
     assert "Falling back to step 5" in caplog.text
 
 
-def test_a_nan_loss_stops_before_a_checkpoint_is_spoilt(trained, monkeypatch):
+def test_training_goes_on_during_a_write_which_holds_the_state_of_its_own_step(trained, untracked, monkeypatch):
+    expected = forget(trained, "distill")
+    save, apply, later = Checkpoints.save, Objective.apply, threading.Event()
+
+    def slow_then_full(self, step, *state):
+        assert later.wait(60)
+        if step > 5:
+            raise StorageError("The disk is full.")
+        save(self, step, *state)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoints, "save", slow_then_full)
+        patch.setattr(Objective, "apply", lambda self, step: (step == 8 and later.set()) or apply(self, step))
+        with pytest.raises(StorageError, match="The disk is full"):
+            run_stage("distill", job(trained))
+    assert last_checkpoint(artifact(trained, "distill").folder).step == 5
+    assert_identical(run_stage("distill", job(trained)).path, expected)
+
+
+def test_a_failure_of_the_last_write_fails_the_stage(trained, untracked, monkeypatch):
+    def full(*_):
+        time.sleep(0.2)
+        raise StorageError("The disk is full.")
+
+    monkeypatch.setattr(Checkpoints, "save", full)
+    with pytest.raises(StorageError, match="The disk is full"):
+        run_stage("distill", job(trained, "distill.steps=21"))
+    assert artifact(trained, "distill", "distill.steps=21").status().state == "failed"
+
+
+def test_spoilt_running_statistics_are_reported_as_the_divergence_that_they_are(trained, untracked, monkeypatch):
+    loss, calls = FrechetLoss.__call__, iter(range(1, 100))
+    monkeypatch.setattr(
+        FrechetLoss, "__call__", lambda it, x, *rest: loss(it, x * (torch.nan if next(calls) == 4 else 1), *rest)
+    )
+    rarely = "adversarial={loss: frechet, log_every: 9, validate_every: 9, checkpoint_every: 9}"
+    with pytest.raises(PipelineError, match="diverged at step 4:"):
+        run_stage("adversarial", job(trained, rarely))
+
+
+@pytest.mark.parametrize("step", [7, 10])
+def test_a_nan_loss_stops_before_a_checkpoint_is_spoilt(trained, monkeypatch, step):
     expected, loss, calls = forget(trained, "distill"), Regression.loss, iter(range(1, 100))
     with monkeypatch.context() as patch:
-        patch.setattr(Regression, "loss", lambda *given: loss(*given) * (torch.nan if next(calls) == 10 else 1))
-        with pytest.raises(PipelineError, match="diverged at step 10"):
+        patch.setattr(Regression, "loss", lambda *given: loss(*given) * (torch.nan if next(calls) == step else 1))
+        with pytest.raises(PipelineError, match=f"diverged at step {step}:"):
             run_stage("distill", job(trained))
     assert artifact(trained, "distill").status().state == "failed"
     assert last_checkpoint(artifact(trained, "distill").folder).step == 5
