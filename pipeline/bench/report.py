@@ -34,8 +34,8 @@ class Report:
             "share_of_limit": performance.flops / performance.seconds / self.limit,
             "memory_ratio": performance.least_bytes and performance.peak_bytes / performance.least_bytes,
         }
-        metrics |= metrics.pop("more")
-        return {name: value for name, value in metrics.items() if value is not None}
+        del metrics["more"]
+        return {name: value for name, value in metrics.items() if value is not None} | performance.more
 
     def speedups(self) -> dict[str, float]:
         """The student against each other sampler, each at its best batch and without a decoder."""
