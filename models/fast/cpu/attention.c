@@ -34,6 +34,7 @@ typedef struct {
     const int32_t *sees;
     const vec *rotary;
     long q, k, v, y, entry;
+    long coming;  // the job of the unit that comes next, whose memory is fetched meanwhile
 } Place;
 
 INLINE Place place(const Attention *op, long job, long unit) {
@@ -41,7 +42,8 @@ INLINE Place place(const Attention *op, long job, long unit) {
     long width = op->heads * op->channels, head = job % op->heads * op->channels, within = unit % op->units;
     long start = (job / op->heads * op->blocks * op->units + unit) * width, q = 3 * start + head;
     const vec *rotary = op->rotary + (layout[0] * op->units + within) * 2 * op->channels;
-    return (Place){layout + 2, rotary, q, q + width, q + 2 * width, start + head, layout[1] * op->units + within};
+    long entry = layout[1] * op->units + within, coming = job + (unit == op->blocks * op->units - 1);
+    return (Place){layout + 2, rotary, q, q + width, q + 2 * width, start + head, entry, coming};
 }
 
 INLINE vec *cached(const Attention *op, long job, long entry, long form) {
@@ -98,10 +100,9 @@ static vec softmax(const Attention *op, long job, Place at, const long *entries,
         vec scores[LANES], bias = all(biased ? LOG2E * op->bias[job % op->heads] : 0);
         UNROLLED for (int r = 0; r < LANES; r++) scores[r] = bias;
         const float *keys = (const float *)cached(op, job, entries[j], KEYS_OVER_CHANNELS);
-        const vec *values = cached(op, job, entries[j], VALUES_OVER_TOKENS);
-        const vec *next = cached(op, job, entries[least(j + 1, count - 1)], KEYS_OVER_CHANNELS);
+        const vec *coming = cached(op, at.coming, entries[j], KEYS_OVER_CHANNELS);
         for (long k = 0; k < channels / PACKED; k++) {
-            __builtin_prefetch(values + k), __builtin_prefetch(next + k);
+            fetch(coming + 2 * k), fetch(coming + 2 * k + 1);
             accumulate(scores, LANES, 1, LANES, keys + k * LANES, 1, 0, packed + k, 1);
         }
         UNROLLED for (int r = 0; r < LANES; r++) most = _mm512_max_ps(most, p[j * LANES + r] = scores[r]);
@@ -112,13 +113,19 @@ static vec softmax(const Attention *op, long job, Place at, const long *entries,
 }
 
 // to[channel] = scale · Σ cache[channel][key] · weights[key], where `weights` are packed.
+// It fetches the queries, keys and values at `coming`.
 static void mix(const Attention *op, long job, const long *entries, long count, long form, const vec *weights,
-                vec scale, vec *to) {
+                vec scale, const vec *coming, vec *to) {
+    long width = op->heads * op->channels;
     for (long c = 0; c < op->channels; c += LANES) {
         vec sums[LANES] = {0};
         for (long j = 0; j < count; j++) {
             const float *rows = (const float *)cached(op, job, entries[j], form) + c * WORDS;
-            accumulate(sums, LANES, 1, LANES, rows, WORDS, 1, weights + j * WORDS, WORDS);
+            for (long k = 0; k < WORDS; k++) {
+                const vec *query = coming + c + k * PACKED;
+                if (j == 0) UNROLLED for (int i = 0; i < 3 * PACKED; i++) fetch(query + i % 3 * width + i / 3);
+                accumulate(sums, LANES, 1, LANES, rows + k, WORDS, 0, weights + j * WORDS + k, 1);
+            }
         }
         UNROLLED for (int r = 0; r < LANES; r++) to[c + r] = scale * sums[r];
     }
@@ -145,25 +152,30 @@ void attention_forward(const Attention *op) {
             long count = seen(op, at, entries);
             vec sum = softmax(op, job, at, entries, count, turned, p);
             pack_across(p, count * LANES, p);
-            mix(op, job, entries, count, VALUES_OVER_TOKENS, p, 1 / sum, op->y + at.y);
+            const vec *coming = op->qkv + place(op, job + 1, unit).q;
+            mix(op, job, entries, count, VALUES_OVER_TOKENS, p, 1 / sum, coming, op->y + at.y);
         }
     }
 }
 
 // to[channel / 16][key] += Σ weights[key][query] · factors[channel / 16][query], with channels in the lanes.
-static void spread(const vec *weights, const vec *factors, long channels, vec *to) {
+// It fetches as much at `coming`.
+static void spread(const vec *weights, const vec *factors, long channels, vec *to, const vec *coming) {
     vec rows[WORDS];
     pack_along(weights, LANES, rows);
     for (long c = 0; c < channels; c += LANES) {
         vec sums[LANES];
         UNROLLED for (int r = 0; r < LANES; r++) sums[r] = to[c + r];
-        accumulate(sums, LANES, 1, LANES, (const float *)rows, WORDS, 1, factors + c / PACKED, WORDS);
+        for (long k = 0; k < WORDS; k++) {
+            UNROLLED for (int i = 0; i < PACKED; i++) fetch(coming + c + k * PACKED + i);
+            accumulate(sums, LANES, 1, LANES, (const float *)rows + k, WORDS, 0, factors + c / PACKED + k, 1);
+        }
         UNROLLED for (int r = 0; r < LANES; r++) to[c + r] = sums[r];
     }
 }
 
 // The gradient of a unit's queries, and what it adds to those of the cache. Returns what it adds to the bias's.
-static vec queries_backward(const Attention *op, long job, Place at, vec *p) {
+static vec queries_backward(const Attention *op, long job, Place at, const vec *coming_qkv, vec *p) {
     long channels = op->channels, words = channels / PACKED, entries[op->slots * op->units];
     long count = seen(op, at, entries);
     const vec *dy = op->dy + at.y;
@@ -177,21 +189,20 @@ static vec queries_backward(const Attention *op, long job, Place at, vec *p) {
         vec sums[LANES], shares[LANES], dscores[LANES], sum = all(0), *gradient = cached_gradient(op, job, entries[j]);
         UNROLLED for (int r = 0; r < LANES; r++) sums[r] = -mean;
         const float *values = (const float *)cached(op, job, entries[j], VALUES_OVER_CHANNELS);
-        const vec *keys = cached(op, job, entries[j], KEYS_OVER_TOKENS);
-        const vec *next = cached(op, job, entries[least(j + 1, count - 1)], VALUES_OVER_CHANNELS);
+        const vec *coming = cached(op, at.coming, entries[j], VALUES_OVER_CHANNELS);
+        const vec *coming_gradient = cached_gradient(op, at.coming, entries[j]);
         for (long k = 0; k < words; k++) {
-            __builtin_prefetch(keys + k), __builtin_prefetch(next + k);
-            UNROLLED for (int i = 0; i < 2 * PACKED; i++) __builtin_prefetch(gradient + 2 * PACKED * k + i);
+            fetch(coming + 2 * k), fetch(coming + 2 * k + 1);
             accumulate(sums, LANES, 1, LANES, values + k * LANES, 1, 0, dy_packed + k, 1);
         }
         UNROLLED for (int r = 0; r < LANES; r++)
             shares[r] = p[j * LANES + r] * inverse, sum += dscores[r] = shares[r] * sums[r];
         if (at.sees[entries[j] / op->units] == HISTORY) dbias += sum;
-        spread(dscores, query_tokens, channels, gradient);
-        spread(shares, dy_tokens, channels, gradient + channels);
+        spread(dscores, query_tokens, channels, gradient, coming_gradient);
+        spread(shares, dy_tokens, channels, gradient + channels, coming_gradient + channels);
         pack_across(dscores, LANES, p + j * WORDS);
     }
-    mix(op, job, entries, count, KEYS_OVER_TOKENS, p, all(1), queries);
+    mix(op, job, entries, count, KEYS_OVER_TOKENS, p, all(1), coming_qkv, queries);
     rotate(queries, at.rotary, channels, -1, score_scale(op), op->dqkv + at.q);
     return dbias;
 }
@@ -202,7 +213,8 @@ void attention_backward(const Attention *op) {
 #pragma omp parallel for num_threads(op->threads) schedule(static)
     for (long job = 0; job < op->batch * op->heads; job++) {
         vec dbias = all(0), *p = op->scratch + omp_get_thread_num() * op->room;
-        for (long unit = 0; unit < units; unit++) dbias += queries_backward(op, job, place(op, job, unit), p);
+        for (long unit = 0; unit < units; unit++)
+            dbias += queries_backward(op, job, place(op, job, unit), op->qkv + place(op, job + 1, unit).q, p);
         op->dbias[job] = total(dbias);
         for (long unit = 0; unit < units; unit++) {
             Place at = place(op, job, unit);

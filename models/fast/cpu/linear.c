@@ -32,6 +32,7 @@ typedef struct {
     vec *left, *right;  // room for the two factors of dweight
 } Linear;
 
+INLINE long channels(const Linear *op) { return op->inputs * (op->before == GELU ? 2 : 1); }  // of x
 INLINE long row_of(const Linear *op, long unit) { return unit / op->group * op->stride; }
 
 #define PIECES 32
@@ -79,7 +80,7 @@ INLINE vec inverse_rms(const vec *x, long width) {
 // h = before(x), for one unit.
 static void before(const Linear *op, long unit, vec *h) {
     long width = op->inputs;
-    const vec *x = op->x + unit * width * (op->before == GELU ? 2 : 1);
+    const vec *x = op->x + unit * channels(op);
     if (op->before == NORM) {
         const float *scale = op->scale + row_of(op, unit), *shift = op->shift + row_of(op, unit);
         vec inverse = inverse_rms(x, width);
@@ -97,7 +98,7 @@ static void before(const Linear *op, long unit, vec *h) {
 
 // From h's gradient to those of x, the scale and the shift. It makes h again on the way.
 static void before_backward(const Linear *op, long unit, const vec *dh, vec *h) {
-    long width = op->inputs, start = unit * width * (op->before == GELU ? 2 : 1);
+    long width = op->inputs, start = unit * channels(op);
     const vec *x = op->x + start;
     vec *dx = op->dx + start;
     if (op->before == NORM) {
@@ -128,20 +129,35 @@ INLINE void clear(vec *x, long start, long stop) {
 }
 
 // One unit's channels into its column of a tile, (word, unit).
-INLINE void pack(vec *channels, long width, vec *column) {
-    channels[width] = all(0);
-    for (long k = 0; k < parts(width, PACKED); k++) column[k * TILE] = across(channels + k * PACKED);
+INLINE void pack(vec *h, long width, vec *column) {
+    h[width] = all(0);
+    for (long k = 0; k < parts(width, PACKED); k++) column[k * TILE] = across(h + k * PACKED);
 }
 
-// Outputs `start` to `stop` of the first `live` units of a tile, into y, (unit, output).
+// Memory that will be used next.
+typedef struct {
+    const vec *start;
+    long vectors;
+} Ahead;
+
+INLINE Ahead tile_at(const vec *x, long unit, long width) { return (Ahead){x + unit * width, TILE * width}; }
+
+// Outputs `start` to `stop` of the first `live` units of a tile, into y, (unit, output). The memory bus would be idle
+// meanwhile, so it fetches `one` and `other`, and the weights that come next.
 static void multiply(const vec *tile, long inputs, const float *weight, const float *bias, long start, long stop,
-                     long live, vec *y, long outputs) {
-    long words = parts(inputs, PACKED);
+                     long live, vec *y, long outputs, Ahead one, Ahead other) {
+    long words = parts(inputs, PACKED), turns = 2 * words * parts(stop - start, ROWS) + 1;
+    long step = least(64, 64 * one.vectors / turns), other_step = least(64, 64 * other.vectors / turns);
+    const char *at = (const char *)one.start, *other_at = (const char *)other.start;
     for (long n = start; n < stop; n += ROWS) {
         long last = stop - 1 - n;
         vec sums[ROWS * TILE];
         UNROLLED for (int i = 0; i < ROWS * TILE; i++) sums[i] = all(bias ? bias[n + least(i / TILE, last)] : 0);
-        accumulate(sums, ROWS, TILE, last, weight + n * words, words, 1, tile, words);
+        for (long k = 0; k < words; k++) {
+            UNROLLED for (int i = 0; i < 2; i++) fetch(at += step), fetch(other_at += other_step);
+            fetch(weight + (n + ROWS) * words + ROWS * k);
+            accumulate(sums, ROWS, TILE, last, weight + n * words + k, words, 0, tile + k * TILE, 1);
+        }
         UNROLLED for (int v = 0; v < TILE; v++)
             UNROLLED for (int r = 0; r < ROWS; r++)
                 if (v < live && r <= last) y[v * outputs + n + r] = sums[r * TILE + v];
@@ -171,7 +187,8 @@ void linear_forward(const Linear *op) {
             pack(h, inputs, tile + v);
         }
         long start = outputs * (job % shares) / shares, stop = outputs * (job % shares + 1) / shares;
-        multiply(tile, inputs, op->weight, op->bias, start, stop, live, op->branch + first * outputs, outputs);
+        multiply(tile, inputs, op->weight, op->bias, start, stop, live, op->branch + first * outputs, outputs,
+                 tile_at(op->x, first + TILE, channels(op)), tile_at(op->branch, first + TILE, outputs));
         for (long v = 0; op->residual && v < live; v++) add_residual(op, first + v, start, stop);
     }
 }
@@ -203,7 +220,9 @@ static void tile_backward(const Linear *op, long first, vec *h) {
         }
         pack(own, outputs, tile + v);
     }
-    multiply(tile, outputs, op->weight, 0, 0, inputs, live, dh, inputs);
+    Ahead x = tile_at(op->x, first, channels(op)), dx = tile_at(op->dx, first, channels(op));
+    Ahead larger = channels(op) > outputs ? dx : tile_at(op->dy, first + TILE, outputs);
+    multiply(tile, outputs, op->weight, 0, 0, inputs, live, dh, inputs, x, larger);
     clear(h, inputs, padded);
     for (long v = 0; v < TILE; v++) {
         if (v < live) before_backward(op, first + v, dh + v * inputs, h);

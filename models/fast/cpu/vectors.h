@@ -16,6 +16,7 @@ typedef __m512 vec;
 
 INLINE vec all(float x) { return _mm512_set1_ps(x); }
 INLINE float total(vec x) { return _mm512_reduce_add_ps(x); }
+INLINE void fetch(const void *address) { __builtin_prefetch(address, 0, 2); }  // into L2; it never faults
 INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE long parts(long count, long size) { return (count + size - 1) / size; }
 
@@ -50,7 +51,6 @@ INLINE vec across(const vec *x) { return *x; }
 INLINE void accumulate(vec *sums, int rows, int vectors, long last, const float *a, long row, long step, const vec *x,
                        long words) {
     for (long k = 0; k < words; k++) {
-        if (vectors > 1) __builtin_prefetch(a + rows * (row + k), 0, 2);  // the rows that come next
         UNROLLED for (int r = 0; r < rows; r++) {
             if (vectors == 1) { sums[r] = dot_broadcast(sums[r], x[k], a + r * row + k * step); continue; }
             vec factor = all(a[least(r, last) * row + k * step]);
