@@ -154,7 +154,9 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
     assert kilobytes < 500_000  # the smaller of the two tables has 2,000,000
 
 
-def test_the_distance_to_training_images_is_scikit_learns_and_0_for_copies():
+@pytest.mark.parametrize("most_in_int8", [0, 16])
+def test_the_distance_to_training_images_is_scikit_learns_and_0_for_copies(monkeypatch, most_in_int8):
+    monkeypatch.setattr("xyzflow.pipeline.metrics.neighbours.MOST_INT8_VALUES", most_in_int8)
     pixels = torch.randint(256, (50, 1, 4, 4), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
     def images(rows):
