@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate, leaky_relu
 
 from ..errors import ModelError
+from ..fast.convolution import SpaceToDepth, fold_batch_norms
 from ..files.pretrained import load_pretrained, normalised, pretrained_weights
 from ..files.weights import weights_fingerprint
 
@@ -32,7 +33,7 @@ class AuxiliaryClassifier(nn.Module):
                 nn.init.kaiming_normal_(weight, SLOPE)
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
-        x, layers = pixels, []
+        x, layers = pixels.to(memory_format=torch.channels_last) if pixels.is_cpu else pixels, []  # type: ignore[call-overload, unused-ignore]
         for convolution in self.convolutions:
             x = leaky_relu(convolution(x), SLOPE)
             layers.append(x.movedim(1, 3))
@@ -50,7 +51,9 @@ class ResNetStages(nn.Module):
         super().__init__()
         resnet = load_pretrained(pretrained_weights(source, *RESNET).parent)
         self.stem, self.stages = resnet.embedder, resnet.encoder.stages[:stages]
-        self.eval().requires_grad_(False)
+        fold_batch_norms(self.eval())
+        self.stem.embedder.convolution = SpaceToDepth(self.stem.embedder.convolution)
+        self.requires_grad_(False)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
 
     def forward(self, pixels: Tensor) -> list[Tensor]:

@@ -32,8 +32,8 @@ def _orthogonalised(matrix: Tensor) -> Tensor:
     if matrix.shape[0] > matrix.shape[1]:
         return _orthogonalised(matrix.T).T
     a, b, c = NEWTON_SCHULZ
-    x = matrix / matrix.norm().clamp_min(1e-12)
+    x = (matrix / matrix.norm().clamp_min(1e-12)).contiguous()
     for _ in range(ITERATIONS):
         gram = x @ x.T
-        x = a * x + (b * gram + c * gram @ gram) @ x
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x

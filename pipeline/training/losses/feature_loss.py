@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -112,7 +113,8 @@ class FeatureLoss(Loss):
         states = torch.cat([real, self._shown(torch.from_numpy(stored[:, -1]).float())])
         states += NOISE * torch.from_numpy(random.standard_normal(states.shape, np.float32))
         kinds = torch.cat([labels % self.classes, torch.from_numpy(generated) % self.classes + self.classes])
-        return self.classifier.logits(self.ranks.to_device(states)), self.ranks.to_device(kinds)
+        with self.ranks.autocast() if self.ranks.device.type == "cpu" else nullcontext():
+            return self.classifier.logits(self.ranks.to_device(states)).float(), self.ranks.to_device(kinds)
 
     def _agree(self, module: nn.Module) -> None:
         module.load_state_dict(

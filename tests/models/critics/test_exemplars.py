@@ -17,7 +17,9 @@ def test_a_sample_is_drawn_to_the_nearest_example_of_its_class_or_else_of_any():
         )
     offsets = samples.detach() - torch.stack(nearest)
 
-    loss = Exemplars(real, classes).loss(samples, labels)
+    exemplars = Exemplars(real, classes)
+    assert torch.equal(exemplars._at_once(samples.flatten(1), labels), exemplars._by_class(samples.flatten(1), labels))
+    loss = exemplars.loss(samples, labels)
     loss.backward()
     assert loss.item() == pytest.approx(offsets.square().mean().item())
     torch.testing.assert_close(samples.grad, 2 * offsets / offsets.numel())
