@@ -116,7 +116,8 @@ def main() -> None:
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
     chance, config = random.Random(arguments.seed), Job.open("smoke", "unused", SETTINGS).config
     allowed = {"prepare": config.data.shard_size, "generate": config.generate.shard_size, "evaluate": PIECE}
-    allowed |= {name: getattr(config, name).checkpoint_every for name in ("teacher", "distill", "adversarial")}
+    # Training goes on while a checkpoint is written, as far as the next one.
+    allowed |= {name: 2 * getattr(config, name).checkpoint_every for name in ("teacher", "distill", "adversarial")}
     kills, lost, faults = dict.fromkeys(STAGES, 0), dict.fromkeys(STAGES, 0), []
 
     with tempfile.TemporaryDirectory(prefix="xyzflow-crashes-") as scratch:

@@ -10,7 +10,9 @@ import torch
 from xyzflow.flows.launch import LOOPBACK
 from xyzflow.models.grid import Grid
 from xyzflow.models.networks.transformer import SIZES, Transformer
+from xyzflow.pipeline.commands import timing
 from xyzflow.pipeline.config.compute import Compute
+from xyzflow.pipeline.job import Job
 from xyzflow.pipeline.ranks import Ranks
 from xyzflow.pipeline.training.muon import Muon
 from xyzflow.pipeline.training.optimiser import Optimiser
@@ -70,6 +72,20 @@ def test_huges_shards_are_even():
         network = Transformer(SIZES["H"], Grid(16, 16, 8), 1000)
     own = Optimiser(network, Ranks(Compute(device="cpu"), shards=8)).own
     assert sum(map(torch.numel, own)) == pytest.approx(sum(map(torch.numel, network.parameters())) / 8, rel=0.01)
+
+
+def test_the_plan_measures_with_the_first_processs_shard(tmp_path, monkeypatch):
+    shares = []
+
+    def step_seconds(objective, timed=timing._step_seconds):
+        own, whole = (sum(map(torch.numel, it)) for it in (objective.optimiser.own, objective.optimiser.parameters))
+        shares.append(own / whole)
+        return timed(objective)
+
+    monkeypatch.setattr(timing, "_step_seconds", step_seconds)
+    monkeypatch.setattr(timing, "LEAST_SECONDS", 0)
+    timing.probe(Job.open("smoke", str(tmp_path), ["compute.processes=4"]))
+    assert shares == pytest.approx([0.25] * 3, rel=0.02)
 
 
 def test_no_gradient_is_applied_from_the_first_that_is_not_finite():
