@@ -40,6 +40,11 @@ class PackedCache:
 
     def attend(self, qkv: Tensor, layout: Tensor, bias: Tensor | None) -> Tensor:
         """Store some blocks' keys and values, and answer their queries. `bias` is each head's, on history."""
+        batch, _, _, units, forms, _, _ = self.entries.shape
+        if qkv.shape[0] != batch * layout.shape[0] * units:
+            raise ValueError(f"This rollout began with {batch} labels, and needs as many states.")
+        if qkv.requires_grad and forms < 4:
+            raise ValueError("This rollout began without gradients, so its cache cannot pass them on.")
         if not torch.is_grad_enabled():
             return _forward(self.entries, self.rotary, layout, qkv, bias)
         y, self.link = _Attention.apply(self.entries, self.rotary, layout, qkv, bias, self.link)

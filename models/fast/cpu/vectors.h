@@ -23,11 +23,6 @@ INLINE long parts(long count, long size) { return (count + size - 1) / size; }
 #ifdef BFLOAT16
 #define PACKED 2
 INLINE vec dot(vec sum, vec a, vec b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
-// The compiler would spend an instruction on the broadcast.
-INLINE vec dot_broadcast(vec sum, vec a, const float *b) {
-    __asm__("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(a), "m"(*b));
-    return sum;
-}
 // Words of neighbouring lanes, from x[0] and then x[step].
 INLINE vec along(const vec *x, long step) { return (vec)_mm512_cvtne2ps_pbh(x[step], x[0]); }
 // Words of the same lane of x[0] and x[1].
@@ -39,7 +34,6 @@ INLINE vec across(const vec *x) {
 #else
 #define PACKED 1
 INLINE vec dot(vec sum, vec a, vec b) { return _mm512_fmadd_ps(a, b, sum); }
-INLINE vec dot_broadcast(vec sum, vec a, const float *b) { return dot(sum, a, all(*b)); }
 INLINE vec along(const vec *x, long step) { return *x; }
 INLINE vec across(const vec *x) { return *x; }
 #endif
@@ -52,7 +46,6 @@ INLINE void accumulate(vec *sums, int rows, int vectors, long last, const float 
                        long words) {
     for (long k = 0; k < words; k++) {
         UNROLLED for (int r = 0; r < rows; r++) {
-            if (vectors == 1) { sums[r] = dot_broadcast(sums[r], x[k], a + r * row + k * step); continue; }
             vec factor = all(a[least(r, last) * row + k * step]);
             UNROLLED for (int v = 0; v < vectors; v++)
                 sums[r * vectors + v] = dot(sums[r * vectors + v], x[k * vectors + v], factor);

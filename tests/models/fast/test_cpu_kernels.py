@@ -149,6 +149,18 @@ def test_a_batch_sampled_in_parts_is_the_batch_sampled_whole(network_of, monkeyp
         torch.testing.assert_close(network_of().sample(*arguments), whole, atol=1e-4, rtol=1e-4)
 
 
+def test_what_would_take_the_kernels_out_of_bounds_is_refused(network_of):
+    network, calls, states = network_of(), plan(SCHEDULE, HISTORY), noise_of(GRID)[:, :1]
+    with pytest.raises(ValueError, match="do not fit"):
+        network.stepper(calls, LABELS)(calls.calls[0], states[..., :2])
+    with pytest.raises(ValueError, match="as many states"):
+        network.stepper(calls, LABELS[:1])(calls.calls[0], states)
+    with torch.no_grad():
+        step = network.stepper(calls, LABELS)
+    with pytest.raises(ValueError, match="without gradients"):
+        step(calls.calls[0], states)
+
+
 def test_the_sampler_still_exports_as_a_graph(network_of):
     calls = plan(Schedule.uniform([1]), HISTORY)
 
