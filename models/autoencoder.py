@@ -82,7 +82,7 @@ class Autoencoder:
 
     @property
     def downscale(self) -> int:
-        return _geometry(type(self.module).__name__, self.module.config)[1]
+        return geometry(type(self.module).__name__, self.module.config)[1]
 
     def encode(self, pixels: Tensor) -> Tensor:
         """Pixels from −1 to 1, to float32 latents: the posterior's mean, where there is a posterior."""
@@ -130,14 +130,14 @@ def describe_autoencoder(source: Source) -> AutoencoderFacts:
 
 
 def facts_of(component: Component) -> AutoencoderFacts:
-    geometry = latent_geometry(component)
-    return AutoencoderFacts(component.fingerprint(), *geometry)
+    sizes = latent_geometry(component)
+    return AutoencoderFacts(component.fingerprint(), *sizes)
 
 
 def latent_geometry(component: Component) -> tuple[int, int]:
     """From its config alone, so no weights are downloaded."""
     try:
-        return _geometry(component.kind, component.config)
+        return geometry(component.kind, component.config)
     except (KeyError, TypeError) as error:
         raise ModelError(f"The {CONFIG} of {component} is damaged ({error}). Copy or download it again.") from error
 
@@ -159,7 +159,7 @@ def _component(source: Source) -> Component:
     return find_autoencoder(open_repository(source), "", "vae/", "vqvae/", "autoencoder/")
 
 
-def _geometry(kind: str, config: Mapping[str, Any]) -> tuple[int, int]:
+def geometry(kind: str, config: Mapping[str, Any]) -> tuple[int, int]:
     """Latent channels, and pixels to a latent position."""
     return config.get("vq_embed_dim") or config["latent_channels"], 2 ** (len(config[_LEVELS[kind]]) - 1)
 

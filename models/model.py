@@ -4,7 +4,7 @@ import inspect
 import os
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -56,6 +56,10 @@ class Model:
         return self.teacher_times is not None
 
     @property
+    def takes_prompts(self) -> bool:
+        return self.network.text_condition is not None
+
+    @property
     def in_pixels(self) -> bool:
         """Whether its states are grey or RGB images, and not latents."""
         return self.autoencoder is None and self.grid.channels in (1, 3)
@@ -104,7 +108,7 @@ class Model:
         guidance: Guidance | str | None = None,
         batch_size: int | None = None,
     ) -> Tensor:
-        """One image a label, uint8, (N, C, H, W), on the CPU. Image i depends on its label, the seed and i alone."""
+        """One uint8 image a label or prompt, (N, C, H, W), on the CPU. Image i depends on that, the seed and i alone."""
         return torch.cat(list(self.batches(labels, seed, schedule=schedule, guidance=guidance, batch_size=batch_size)))
 
     def batches(
@@ -118,13 +122,14 @@ class Model:
         batch_size: int | None = None,
     ) -> Iterator[Tensor]:
         """The images of `sample`, a batch at a time. With `count`, the labels repeat in turn for that many images."""
-        indices, seed = self._labels(labels), whole_number(seed, "seed")
+        (indices, look_up), seed = self._labels(labels), whole_number(seed, "seed")
         size, steps = self._batch_size(batch_size), self._schedule(schedule)
         images = range(len(indices) if count is None else whole_number(count, "count"))
 
         def sampled(rows: range) -> Tensor:
             noise = starting_noise("sample", seed, rows, self.grid.shape)
-            return self.decode(self._latents(indices[torch.tensor(rows) % len(indices)], noise, steps, guidance))
+            conditions = look_up(indices[torch.tensor(rows) % len(indices)])
+            return self.decode(self._latents(conditions, noise, steps, guidance))
 
         return (sampled(images[start : start + size]) for start in images[::size])
 
@@ -138,14 +143,14 @@ class Model:
         batch_size: int | None = None,
     ) -> Tensor:
         """From `noise` to latents, both (N, C, h, w). `guidance` is a number, or one a patch."""
-        indices, noise = self._labels(labels), torch.as_tensor(noise)
+        (indices, look_up), noise = self._labels(labels), torch.as_tensor(noise)
         if noise.shape != (len(indices), *self.grid.shape):
             raise ModelError(
                 f"For {len(indices)} labels the noise must be {(len(indices), *self.grid.shape)}, "
                 f"not {tuple(noise.shape)}."
             )
         size, steps = self._batch_size(batch_size), self._schedule(schedule)
-        batches = zip(indices.split(size), noise.split(size), strict=True)
+        batches = zip(map(look_up, indices.split(size)), noise.split(size), strict=True)
         return torch.cat([self._latents(*batch, steps, guidance) for batch in batches])
 
     def _latents(self, labels: Tensor, noise: Tensor, schedule: Schedule, guidance: Guidance | str | None) -> Tensor:
@@ -170,11 +175,20 @@ class Model:
         """Latents to uint8 images on the CPU."""
         return to_uint8(latents if self.autoencoder is None else self.autoencoder.decode(latents)).cpu()
 
-    def _labels(self, labels: Labels) -> Tensor:
-        indices = label_indices(labels, self.classes)
+    def conditions(self, labels: Labels) -> Tensor:
+        """What `trajectory` takes for these labels or prompts."""
+        indices, look_up = self._labels(labels)
+        return look_up(indices)
+
+    def _labels(self, labels: Labels) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """A number for each image, and the way from some of those to their conditions."""
+        text = self.network.text_condition
+        if text and (prompts := text.typed(labels)):
+            return torch.arange(len(prompts)), lambda rows: text.of_prompts([prompts[row] for row in rows])
+        indices = torch.as_tensor(labels).flatten() if text else label_indices(labels, self.classes)
         if len(indices) == 0:
             raise ModelError("Give at least one label: there is one image for each.")
-        return indices
+        return indices, lambda rows: rows
 
     def _batch_size(self, asked: int | None) -> int:
         if asked is None:

@@ -32,13 +32,14 @@ class StepFitter:
         candidates: Sequence[FittedCall],
         held_out: int,
         own_history: bool,
+        filter_side: int = 3,
     ) -> None:
         """`states`, (N, state, C, H, W), has the teacher's state at each of the `candidates`, and then its result.
 
         The first `held_out` trajectories only measure the error.
         """
         self.predict, self.states, self.candidates = predict, states, candidates
-        self.held_out, self.own_history = held_out, own_history
+        self.held_out, self.own_history, self.side = held_out, own_history, filter_side
         self._known: dict[tuple[int, ...], tuple[list[Tensor], list[Tensor]]] = {}
 
     def fit(self, places: tuple[int, ...]) -> Fit:
@@ -90,11 +91,13 @@ class StepFitter:
         size = max(1, CHUNK_VALUES // target[0].numel())
         total = torch.zeros((), dtype=torch.float64)
         for *inputs, wanted in zip(*(x[self.held_out :].split(size) for x in [*history, target]), strict=True):
-            rows = torch.cat([neighbourhoods(inputs), torch.ones_like(wanted)[..., None], wanted[..., None]], -1)
+            rows = torch.cat(
+                [neighbourhoods(inputs, self.side), torch.ones_like(wanted)[..., None], wanted[..., None]], -1
+            )
             total = total + moments(rows)
         weights = ridge(total[:-1, :-1], total[:-1, -1], RIDGE)
         chunks = zip(*(x.split(size) for x in history), strict=True)
-        return torch.cat([next_state(chunk, weights) for chunk in chunks]), weights
+        return torch.cat([next_state(chunk, weights, self.side) for chunk in chunks]), weights
 
 
 def _moves(calls: int, stride: int) -> Iterator[list[int]]:

@@ -1,6 +1,6 @@
 """A checkpoint as a MODEL: its EMA weights, with the parts that all of a stage's checkpoints share.
 
-Those parts, an autoencoder and the weights under a LoRA, lie once in the stage's own folder.
+Those parts, an autoencoder, text encoders and the weights under a LoRA, lie once in the stage's own folder.
 """
 
 import json
@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from ..models.errors import ModelError
 from ..models.files.model_folder import AUTOENCODER, DESCRIPTION, WEIGHTS
 from ..models.model import Model
+from ..models.networks.base import TEXT
 from ..models.networks.plugin import CODE
 from ..storage.artifacts import Artifact
 from ..storage.checkpoints import Checkpoint, Checkpoints
@@ -64,7 +65,7 @@ class CheckpointPath(NamedTuple):
         record = self.artifact.read_json(DESCRIPTION) if finished else checkpoint.meta["model"]
         if record["autoencoder"] or "teacher_network" in record or "network" in record:
             with self.artifact.local() as shared:
-                for name in {AUTOENCODER, CODE} & {path.name for path in shared.iterdir()}:
+                for name in {AUTOENCODER, CODE, TEXT} & {path.name for path in shared.iterdir()}:
                     shutil.copytree(shared / name, out / name)
                 weights = (load_file(shared / WEIGHTS) if (shared / WEIGHTS).exists() else {}) | weights
         save_file(weights, out / WEIGHTS)
@@ -92,6 +93,5 @@ def store_shared_parts(model: Model, artifact: Artifact) -> None:
             )
         if model.autoencoder is not None:
             model.autoencoder.save(folder / AUTOENCODER)
-        if network.plugin is not None:
-            network.plugin.save(folder)
+        network.save_files(folder)
         artifact.add(folder)

@@ -12,8 +12,9 @@ from .weights import fingerprint, shards, weights_fingerprint
 CONFIG = "config.json"
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 
-_WHOLE = re.compile(r"diffusion_pytorch_model(\.(?!.*-\d+-of-\d+)(?P<variant>.+))?\.(?P<format>safetensors|bin)")
-_INDEX = re.compile(r"diffusion_pytorch_model\.(?P<format>safetensors|bin)\.index(\.(?P<variant>.+))?\.json")
+_STEM = "(?:diffusion_pytorch_model|pytorch_model|model)"  # diffusers' name, and those of transformers
+_WHOLE = re.compile(_STEM + r"(\.(?!.*-\d+-of-\d+)(?P<variant>.+))?\.(?P<format>safetensors|bin)")
+_INDEX = re.compile(_STEM + r"\.(?P<format>safetensors|bin)\.index(\.(?P<variant>.+))?\.json")
 _VARIANTS = (None, "ema", "fp32", "fp16", "bf16")
 """The variants of weights that are preferred to any other, best first."""
 
@@ -54,6 +55,15 @@ class Component:
             self._fetch(shard.name)
         return path
 
+    def files(self) -> dict[str, Path]:
+        """The config and the weights, by the names under which a copy loads without a variant."""
+        path, variant = self.weights(), self.chosen_variant()
+        plain = path.name.replace(f".{variant}.", ".") if variant else path.name
+        return {CONFIG: self._fetch(CONFIG), plain: path} | {shard.name: shard for shard in shards(path)}
+
+    def chosen_variant(self) -> str | None:
+        return self._weights().variant
+
     def fingerprint(self) -> str:
         return fingerprint(self.config, weights_fingerprint(self.weights()))
 
@@ -80,10 +90,12 @@ class Component:
         found = [
             _Weights(match["format"] == "bin", match.re is _WHOLE, name, match["variant"])
             for name in self.repository.names(self.prefix)
+            if name.startswith("diffusion_") != ("model_type" in self.config)  # which only transformers writes
             if (match := _WHOLE.fullmatch(name) or _INDEX.fullmatch(name))
         ]
         if not found:
-            raise ModelError(f"{self} is incomplete: it has no {WEIGHTS}. Copy or download it again.")
+            expected = "model.safetensors" if "model_type" in self.config else WEIGHTS
+            raise ModelError(f"{self} is incomplete: it has no {expected}. Copy or download it again.")
         variants = {weights.variant for weights in found}
         named = sorted(filter(None, variants))
         variant = self.variant or next(name for name in (*_VARIANTS, *named) if name in variants)

@@ -28,6 +28,9 @@ def write_pipeline(model: Model, folder: Path) -> None:
 
     denoiser, index = network.denoiser, _index(model, network, folder)
     part, latent = "transformer" if denoiser.kind == DIT else "unet", "vqvae" if "vqvae" in index else "vae"
+    if denoiser.text is not None:
+        part = denoiser.text.encoders.design.part
+        denoiser.text.encoders.save(folder)
     _write(folder / part / CONFIG, {"_class_name": denoiser.kind, **denoiser.record()["config"]})
     weights = {name: weight.contiguous() for name, weight in denoiser.module.state_dict().items()}
     save_file(weights, folder / part / WEIGHTS, metadata={"format": "pt"})
@@ -39,17 +42,20 @@ def write_pipeline(model: Model, folder: Path) -> None:
         [call.timestep for call in network.calls],
         [call.guess for call in network.calls],
         [step.tolist() for step in network.steps],
+        denoiser.filter_side,
     )
     scheduler.save_pretrained(folder / "scheduler")
     index["scheduler"] = [scheduler.__module__, type(scheduler).__name__]
     _write(folder / "model_index.json", index | {part: ["diffusers", denoiser.kind]})
-    files = {"weights": f"{part}/{WEIGHTS}", "autoencoder": f"{latent}/"}
+    files = {"weights": f"{part}/{WEIGHTS}", "autoencoder": f"{latent}/", "text": ""}
     _write(folder / EXPORTED_FITTED.description, model.record() | {"files": files})
 
 
 def _index(model: Model, network: FittedNetwork, folder: Path) -> dict[str, Any]:
     """diffusers' own pipeline wherever its defaults give the student's images. `DDIMPipeline` takes no scheduler."""
     denoiser, autoencoder = network.denoiser, model.autoencoder
+    if denoiser.text is not None:
+        return {"_class_name": (design := denoiser.text.encoders.design).kind, **design.index}
     shift, scale = (part.flatten().tolist() for part in autoencoder.normalisation()) if autoencoder else ([0], [1])
     if denoiser.kind != DIT and denoiser.module.class_embedding is None:
         if autoencoder is None:

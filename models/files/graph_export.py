@@ -1,8 +1,6 @@
 """Writes the whole sampler, from labels and noise to uint8 images, as one graph that needs no XYZFlow."""
 
 import json
-import logging
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +16,7 @@ from ..autoencoder import to_uint8
 from ..errors import ModelError
 from ..model import Model
 from ..networks.plan import plan
+from ..quiet import quiet
 from ..sampling import result, rollout
 
 FORMAT, VERSION = "xyzflow-graph", 1
@@ -102,11 +101,9 @@ def _about(model: Model) -> str:
 
 @contextmanager
 def _explained() -> Iterator[None]:
-    """The exporters warn of much that is no user's concern, and raise pages of text."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.WARNING)
+    """The exporters raise pages of text."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with quiet():
             yield
     except Exception as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
@@ -114,5 +111,3 @@ def _explained() -> Iterator[None]:
             f"torch could not turn this sampler into a graph: {cause}\nA network of your own must not branch on a "
             "tensor's values, or take len() of a batch. The MODEL's own folder still serves."
         ) from error
-    finally:
-        logging.disable(disabled)

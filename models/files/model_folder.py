@@ -1,4 +1,4 @@
-"""A MODEL on disk: `model.json`, `model.safetensors` and, for a latent model, `autoencoder/`.
+"""A MODEL on disk: `model.json`, `model.safetensors` and, for a latent model, `autoencoder/`; for prompts, `text/`.
 
 An exported pipeline holds the same three things under diffusers' names.
 """
@@ -19,8 +19,10 @@ from ..autoencoder import Autoencoder, find_autoencoder
 from ..context import Context
 from ..errors import ModelError
 from ..grid import Grid, WholeImage
-from ..networks.base import Network
+from ..networks.base import TEXT, Network
+from ..networks.denoiser import Denoiser
 from ..networks.plugin import CODE, build_network
+from ..networks.text_denoiser import TextDenoiser
 from ..networks.transformer import Size, Transformer
 from ..schedule import Schedule
 from . import component
@@ -44,6 +46,7 @@ class FileNames(NamedTuple):
     description: str
     weights: str
     autoencoder: str
+    text: str = f"{TEXT}/"
 
 
 NATIVE = FileNames(DESCRIPTION, WEIGHTS, f"{AUTOENCODER}/")
@@ -116,8 +119,7 @@ def write_model(folder: Path, network: Network, description: Description, autoen
     save_file({name: value.contiguous() for name, value in network.state_dict().items()}, folder / WEIGHTS)
     if autoencoder is not None:
         autoencoder.save(folder / AUTOENCODER)
-    if network.plugin is not None:
-        network.plugin.save(folder)
+    network.save_files(folder)
     record = to_record(network, description, latent=autoencoder is not None)
     (folder / DESCRIPTION).write_text(json.dumps(record, indent=1), encoding="utf-8")  # last: it makes this a model
 
@@ -191,12 +193,19 @@ class StoredModel:
             else:
                 from ..networks.fitted import FittedNetwork  # it imports diffusers
 
-                network = FittedNetwork.restore(own, self.grid, classes, read_weights(self.weights()))
+                network = FittedNetwork.restore(
+                    own, self._denoiser(own), self.grid, classes, read_weights(self.weights())
+                )
         except (KeyError, RuntimeError, TypeError) as error:
             raise ModelError(
                 f"{self.repository} is damaged: its weights do not fit its {self.layout.description}. Copy it again."
             ) from error
         return network.float().requires_grad_(False)
+
+    def _denoiser(self, own: dict[str, Any]) -> Denoiser:
+        if "pipeline" in own["denoiser"]:
+            return TextDenoiser.restore(own["denoiser"], self.repository, self.layout.text)
+        return Denoiser.without_weights(**own["denoiser"])
 
     def _own_code(self, trusted: bool) -> str:
         source, names = self.record["network"]["source"], self.record["network"]["files"]

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +14,11 @@ from ..errors import ModelError
 from ..grid import Grid
 from ..sampling import Trajectory, rollout
 from ..schedule import Schedule, snap
+from ..text.condition import TextCondition
 from .plan import Call, Plan
+
+TEXT = "text"
+"""A MODEL's folder for its pipeline's text encoders and tokenizers."""
 
 Stepper = Callable[[Call, Tensor], Tensor]
 """From a call's states, (batch, block, token, channel), to the velocity of its last block. Calls come in order."""
@@ -70,6 +75,18 @@ class Network(nn.Module, ABC):
     def record(self) -> dict[str, Any]:
         """What `model.json` needs to build the network again."""
         return {"network": self.plugin.record()}
+
+    def save_files(self, folder: Path) -> None:
+        """Writes what a MODEL needs beside the weights."""
+        if self.plugin is not None:
+            self.plugin.save(folder)
+        if self.text_condition is not None:
+            self.text_condition.encoders.save(folder / TEXT)
+
+    @property
+    def text_condition(self) -> TextCondition | None:
+        """Only a text-to-image pipeline's network has one."""
+        return None
 
     def place(self, device: torch.device, dtype: torch.dtype | None) -> torch.dtype | None:
         """Get ready to sample on `device`, in `dtype`. Returns the dtype that suits the autoencoder."""

@@ -12,8 +12,9 @@ from ..errors import ModelError
 from ..fitted_scheduler import call_tensors, next_state
 from ..grid import Grid
 from ..schedule import Schedule
+from ..text.condition import TextCondition
 from .base import Network, Stepper
-from .denoiser import DIT, Denoiser
+from .denoiser import Denoiser
 from .plan import Call, Plan, plan
 
 
@@ -43,10 +44,12 @@ class FittedNetwork(Network):
         self.lora_rank: int | None = None
 
     @classmethod
-    def restore(cls, record: dict[str, Any], grid: Grid, classes: int, tensors: dict[str, Tensor]) -> Self:
+    def restore(
+        cls, record: dict[str, Any], denoiser: Denoiser, grid: Grid, classes: int, tensors: dict[str, Tensor]
+    ) -> Self:
         """`tensors` are a MODEL's, or only those of the diffusers network, as an export holds them."""
         calls, weights = [FittedCall(**call) for call in record["calls"]], list(map(torch.tensor, record["weights"]))
-        network = cls(Denoiser.without_weights(**record["denoiser"]), grid, classes, calls, weights, record["guidance"])
+        network = cls(denoiser, grid, classes, calls, weights, record["guidance"])
         if record["lora_rank"]:
             network.add_lora(record["lora_rank"])
         (network if "steps.0" in tensors else network.denoiser.module).load_state_dict(tensors, assign=True)
@@ -65,11 +68,11 @@ class FittedNetwork(Network):
         self.calls = tuple(FittedCall(*call) for call in json.loads(bytes(state.tolist())))
 
     @property
-    def passes(self) -> int:
-        return len(self.calls) * (1 if self.guidance == 1 else 2)
+    def text_condition(self) -> TextCondition | None:
+        return self.denoiser.text
 
     def stepper(self, plan: Plan, labels: Tensor) -> Stepper:
-        history: list[Tensor] = []
+        history, conditions = list[Tensor](), self.denoiser.conditions(labels)
         (times,) = plan.schedule.times
         scales = [1.0, *(call.scale for call in self.calls[1:]), 1.0]  # noise and data need none
         if self.recompute:
@@ -78,9 +81,9 @@ class FittedNetwork(Network):
         def step(call: Call, states: Tensor) -> Tensor:
             k, state = call.blocks[-1].step, states[:, -1:]
             x = scales[k] * self.grid.join(state)
-            prediction = self.denoiser(x, self.calls[k].timestep, labels, self.guidance)
+            prediction = self.denoiser(x, self.calls[k].timestep, conditions, self.guidance)
             history.extend(call_tensors(x, prediction, self.calls[k].guess))
-            following = self.grid.split(next_state(history, self.steps[k]) / scales[k + 1])
+            following = self.grid.split(next_state(history, self.steps[k], self.denoiser.filter_side) / scales[k + 1])
             return (following - state)[:, 0] / (times[k + 1] - times[k])
 
         return step
@@ -124,7 +127,4 @@ class FittedNetwork(Network):
         return dtype
 
     def activations(self, tokens: int) -> int:
-        config, tokens = self.denoiser.module.config, tokens * self.passes // len(self.calls)
-        if self.denoiser.kind == DIT:
-            return tokens // config.patch_size**2 * self.denoiser.module.inner_dim * config.num_layers
-        return tokens * config.block_out_channels[0] * 4 * config.layers_per_block
+        return self.denoiser.activations(tokens * self.denoiser.passes(self.guidance))

@@ -18,6 +18,7 @@ from ..grid import Grid, WholeImage
 from ..networks.plan import Call, Plan, plan
 from ..networks.transformer import Size
 from ..schedule import Schedule, uniform_times
+from ..text.encoders import TextEncoders
 from .solver import Solver
 
 
@@ -115,6 +116,7 @@ class TeacherFacts:
     modules: tuple[Path, ...] = ()  # the user's files that a plug-in imports, and that `fingerprint` does not cover
     solver: Solver | None = field(default=None, hash=False)  # only a diffusers pipeline's
     weights: Path | None = field(default=None, compare=False)  # likewise
+    text: TextEncoders | None = field(default=None, compare=False)  # only a text-to-image pipeline's
     # As some manifests record it: with the classes' names, and with a folder in a plug-in's options by its path.
     former_fingerprint: str | None = field(default=None, compare=False)
 

@@ -15,6 +15,7 @@ from .base import Teacher, TeacherFacts
 from .custom import describe_plugin, open_plugin
 from .patchwise import PatchwiseTeacher
 from .pipelines import INDEX, StoredPipeline, find_network
+from .text_pipelines import StoredTextPipeline, call_defaults, takes_text
 
 DEFAULT_STEPS = 50
 MANIFEST, PIPELINE = "manifest.json", "pipeline"
@@ -26,7 +27,7 @@ def describe_teacher(source: str, options: Mapping[str, Any], scheduler: str | N
     if names_plugin(source):
         return describe_plugin(source, options)
     stored = _stored(source, options, scheduler)
-    if isinstance(stored, StoredPipeline):
+    if not isinstance(stored, StoredModel):
         return stored.facts()
     autoencoder, shape = stored.autoencoder(), stored.grid.shape
     return TeacherFacts(
@@ -46,7 +47,7 @@ def open_teacher(source: str, options: Mapping[str, Any], scheduler: str | None 
     if names_plugin(source):
         return open_plugin(source, options)
     stored = _stored(source, options, scheduler)
-    return stored.open() if isinstance(stored, StoredPipeline) else PatchwiseTeacher(Model.load(source))
+    return PatchwiseTeacher(Model.load(source)) if isinstance(stored, StoredModel) else stored.open()
 
 
 def open_model(source: Source, trusted: bool = False) -> Model:
@@ -54,8 +55,20 @@ def open_model(source: Source, trusted: bool = False) -> Model:
     if not names_pipeline(source):
         return Model.load(source, trusted)
     stored, named = _stored(str(source), {}, None), _named_pipeline(open_repository(source))
-    assert isinstance(stored, StoredPipeline)
-    return stored.open().model(named.get("steps", DEFAULT_STEPS), named.get("guidance", 1.0))
+    assert not isinstance(stored, StoredModel)
+    steps, guidance = call_defaults(stored.network) if isinstance(stored, StoredTextPipeline) else (DEFAULT_STEPS, 1.0)
+    return stored.open().model(named.get("steps", steps), named.get("guidance", guidance))
+
+
+def text_defaults(source: str) -> tuple[int, float] | None:
+    """The steps and guidance of a text-to-image pipeline's own call, and None for all else. It reads only JSON."""
+    with suppress(ModelError):  # the cause shows when the teacher is opened
+        repository = open_repository(source)
+        if named := _named_pipeline(repository):
+            return text_defaults(named["source"]) and (named["steps"], named["guidance"])
+        if (network := find_network(repository)) and takes_text(network):
+            return call_defaults(network)
+    return None
 
 
 def names_pipeline(source: Source) -> bool:
@@ -83,7 +96,9 @@ def _named_pipeline(repository: Repository) -> dict[str, Any]:
     return info.get(PIPELINE, {}) if isinstance(info, dict) else {}
 
 
-def _stored(source: str, options: Mapping[str, Any], scheduler: str | None) -> StoredModel | StoredPipeline:
+def _stored(
+    source: str, options: Mapping[str, Any], scheduler: str | None
+) -> StoredModel | StoredPipeline | StoredTextPipeline:
     if source.endswith(".py"):
         raise ModelError(f"Name the function that builds the teacher too: teacher.source={source}:FUNCTION")
     repository = open_repository(source)
@@ -100,7 +115,7 @@ def _stored(source: str, options: Mapping[str, Any], scheduler: str | None) -> S
     model = StoredModel.find(repository)
     if model is None:
         if network := find_network(repository):
-            return StoredPipeline(network, source, options, scheduler)
+            return (StoredTextPipeline if takes_text(network) else StoredPipeline)(network, source, options, scheduler)
         raise ModelError(
             f"{repository} is no teacher: it has no MODEL's {DESCRIPTION}, no diffusers pipeline's {INDEX} and no "
             f"unet/ or transformer/ with a config.json. {_advice(repository)}"

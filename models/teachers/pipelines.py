@@ -38,7 +38,7 @@ class StoredPipeline:
         self.shape = _shape(network, self.kind)
         self.network = replace(network, variant=options.get("variant"))
         self._check_options()
-        self.pipeline = pipeline = _find_pipeline(network)
+        self.pipeline = pipeline = find_pipeline(network)
         self.source = source if pipeline is network.repository else pipeline.name
         self.index = pipeline.json(INDEX) if pipeline.has(INDEX) else {}
         listed = [part for part, kind in self.index.items() if kind != [None, None]]
@@ -50,7 +50,7 @@ class StoredPipeline:
                 f"{self.network} makes {self.shape[0]} channels, but {self.autoencoder} decodes {channels}. "
                 "Put the autoencoder that it was trained with there."
             )
-        saved = pipeline.json(_scheduler_file(pipeline))
+        saved = pipeline.json(scheduler_file(pipeline))
         switches = {name: options[name] for name in _SWITCHES if name in options}
         where = f"{pipeline} ({saved.get('_class_name')})"
         self.solver = choose_solver(saved, scheduler, part is None, where, **switches)
@@ -75,7 +75,7 @@ class StoredPipeline:
     def open(self) -> WholeImageTeacher:
         facts, weights = self.facts(), self.network.weights().name
         if not self.network.repository.has(INDEX) or weights != WEIGHTS:
-            _say_once(f"{self.network}/{weights}", f"{self.pipeline}/{_scheduler_file(self.pipeline)}")
+            _say_once(f"{self.network}/{weights}", f"{self.pipeline}/{scheduler_file(self.pipeline)}")
         autoencoder = Autoencoder.of(self.autoencoder) if self.autoencoder else None
         denoiser = Denoiser(self.network.load(self.kind), self._null_class, self.options.get("guided_channels"))
         return WholeImageTeacher(denoiser, self.solver, autoencoder, facts)
@@ -124,7 +124,7 @@ def find_network(repository: Repository) -> Component | None:
     return replace(network, config={key: value for key, value in network.config.items() if key not in _EMA_SETTINGS})
 
 
-def _find_pipeline(network: Component) -> Repository:
+def find_pipeline(network: Component) -> Repository:
     """The nearest folder with a scheduler, up to the run's: RUN/checkpoint-500/unet_ema has it in RUN."""
     repository = network.repository
     if repository.has(INDEX) or any(map(repository.has, _SCHEDULERS)):
@@ -144,7 +144,7 @@ def _find_pipeline(network: Component) -> Repository:
     )
 
 
-def _scheduler_file(pipeline: Repository) -> str:
+def scheduler_file(pipeline: Repository) -> str:
     return next(filter(pipeline.has, _SCHEDULERS), _SCHEDULERS[-1])
 
 
@@ -160,8 +160,9 @@ def _kind(network: Component) -> str:
 
     if kind not in (DIT, UNET) or config.get("class_embed_type"):
         raise ModelError(
-            f"{network} is a {kind} that cannot teach as it is. A pipeline needs a {DIT} or a {UNET}, with a "
-            "table of classes or none. Any other network can teach as a plug-in: see docs/teachers.md."
+            f"{network} is a {kind} that cannot teach as it is. Name a whole text-to-image pipeline, or one with a "
+            f"{DIT} or a {UNET} that has a table of classes or none. Any other network can teach as a plug-in: see "
+            "docs/teachers.md."
         )
     return kind
 

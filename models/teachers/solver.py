@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -76,8 +76,12 @@ class Solver(ABC):
         return self.config.get("prediction_type", "epsilon")
 
 
+@dataclass(frozen=True)
 class SigmaSolver(Solver):
     """A scheduler that lists its noise levels as `sigmas`, and calls the network once a step. It runs unchanged."""
+
+    arguments: Callable[[int], dict[str, Any]] | None = field(default=None, compare=False)
+    """What a pipeline passes to `set_timesteps`, besides this number of steps."""
 
     def levels(self, steps: int) -> list[Level]:
         scheduler = self._scheduler(steps)
@@ -101,7 +105,7 @@ class SigmaSolver(Solver):
 
         try:
             scheduler = getattr(diffusers, self.name)(**accepted(self.name, self.config))
-            scheduler.set_timesteps(steps)
+            scheduler.set_timesteps(steps, **(self.arguments(steps) if self.arguments else {}))
         except (ImportError, NotImplementedError, ValueError) as error:
             raise ModelError(
                 f"{self.name} does not take this teacher's settings ({error}). Change teacher.scheduler."

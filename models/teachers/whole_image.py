@@ -18,6 +18,7 @@ from ..networks.denoiser import DIT, Denoiser
 from ..networks.plan import Plan
 from ..sampling import Trajectory
 from ..schedule import Schedule
+from ..text.condition import TextCondition
 from .base import Teacher, TeacherFacts
 from .solver import Solver
 
@@ -45,7 +46,8 @@ class WholeImageTeacher(Teacher):
         self, noise: Tensor, labels: Tensor, steps: int, guidance: float | Sequence[float], keep: Sequence[int]
     ) -> Tensor:
         states, weight = {0: noise.float()}, self._weight(guidance)
-        solved = self.solver.states(lambda x, t: self.denoiser(x, t, labels, weight), states[0], steps)
+        conditions = self.denoiser.conditions(labels)
+        solved = self.solver.states(lambda x, t: self.denoiser(x, t, conditions, weight), states[0], steps)
         states |= {step: state for step, state in enumerate(solved, 1) if step in keep}
         return torch.stack([states[step] for step in keep], dim=1)
 
@@ -67,15 +69,11 @@ class WholeImageTeacher(Teacher):
         return weights[0]
 
     def features(self, latents: Tensor, labels: Tensor) -> list[Tensor]:
-        module = self.denoiser.module
-        if self.denoiser.kind == DIT:
-            blocks = list(module.transformer_blocks)
-        else:  # the UNet's encoder, which sees every scale and costs a third of a pass
-            blocks = [block for block in [*module.down_blocks, module.mid_block] if block is not None]
-        outputs: list[Tensor] = []
+        blocks, outputs = self.denoiser.feature_blocks(), list[Tensor]()
 
         def collect(_block: nn.Module, _inputs: Any, output: Tensor | tuple[Tensor, ...]) -> None:
-            x = output if isinstance(output, Tensor) else output[0]
+            # A UNet's block also returns its skip connections, and a joint transformer's first its text.
+            x = output if isinstance(output, Tensor) else [it for it in output if isinstance(it, Tensor)][-1]
             outputs.append(x if x.ndim == 3 else x.flatten(2).transpose(1, 2))
             if len(outputs) == len(blocks):
                 raise _Collected
@@ -87,6 +85,9 @@ class WholeImageTeacher(Teacher):
         return outputs
 
     def condition(self, labels: Tensor) -> Tensor:
+        if text := self.denoiser.text:
+            pooled = text.layout.pooled(text.of_labels(labels))
+            return rms_norm(pooled, pooled.shape[-1:])
         if self.denoiser.kind != DIT:
             return super().condition(labels)
         table = self.denoiser.module.transformer_blocks[0].norm1.emb.class_embedder.embedding_table
@@ -104,6 +105,10 @@ class SolvedNetwork(Network):
     def __init__(self, teacher: WholeImageTeacher) -> None:
         super().__init__(WholeImage.of(teacher.shape), len(teacher.classes))
         self.teacher, self.denoiser = teacher, teacher.denoiser
+
+    @property
+    def text_condition(self) -> TextCondition | None:
+        return self.denoiser.text
 
     def velocities(self, *_: Any) -> Tensor:
         raise ModelError("A diffusers teacher only samples. To train its network, distil it.")

@@ -1,0 +1,181 @@
+"""A text-to-image pipeline without its weights: its class and configs, and what a call of it does with them."""
+
+import inspect
+import json
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import cache, cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..autoencoder import geometry
+from ..errors import ModelError
+from ..quiet import quiet
+from .stand_ins import OneStep, Reached, Weightless
+
+OF_SIZE = ("height", "width", "use_resolution_binning")
+OF_TEXT = ("negative_prompt", "max_sequence_length", "clip_skip")
+OPTIONS = (*OF_SIZE, *OF_TEXT, "guidance_rescale")
+"""The arguments of a pipeline's call that a user may set. Each acts alike at every step."""
+
+_OTHER_INPUTS = {
+    "controlnet": "a ControlNet's image",
+    "control_image": "a control image",
+    "mask_image": "an image and a mask, for inpainting",
+    "num_frames": "frames: it makes video",
+    "video": "a video",
+    "image": "an image",
+}
+
+
+class Survey(NamedTuple):
+    """What the pipeline works out for itself before its first step."""
+
+    height: int
+    width: int
+    latents: tuple[int, ...]  # the shape of one sample's, as its scheduler sees them
+    scheduler: dict[str, Any]  # the config, with the pipeline's corrections
+    arguments: dict[str, Any]  # of `set_timesteps`, such as a shift for the image's size
+
+
+@dataclass(frozen=True)
+class PipelineDesign:
+    kind: str  # the name of its class
+    index: dict[str, Any]  # the rest of `model_index.json`
+    part: str  # "unet" or "transformer"
+    configs: dict[str, dict[str, Any]]  # of that part, "vae" and "scheduler"
+    options: dict[str, Any]
+
+    @property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        """Those of its call."""
+        return inspect.signature(pipeline_class(self.kind).__call__).parameters
+
+    @property
+    def doubles(self) -> bool:
+        """Whether guidance takes a second pass. Flux's is an input of its network."""
+        return "do_classifier_free_guidance" in inspect.signature(pipeline_class(self.kind).encode_prompt).parameters
+
+    def components(self, *prefixes: str) -> dict[str, list[str]]:
+        """The library and class of each that it has, or of those whose names start so."""
+        listed = {name: it for name, it in self.index.items() if isinstance(it, list) and None not in it}
+        return {name: it for name, it in listed.items() if name.startswith(prefixes or "")}
+
+    def build(self, **components: Any) -> Any:
+        """The pipeline, with stand-ins or nothing for all other components."""
+        kind = pipeline_class(self.kind)
+        given = dict.fromkeys(kind._get_signature_keys(kind)[0])
+        given |= {name: value for name, value in self.index.items() if not isinstance(value, list)}
+        given |= {name: Weightless(config) for name, config in self.configs.items()}
+        given |= {"requires_safety_checker": False, "add_watermarker": False, **components}
+        with quiet():
+            pipe = kind(**{name: it for name, it in given.items() if name in inspect.signature(kind).parameters})
+        pipe.set_progress_bar_config(disable=True)
+        return pipe
+
+    def call(self, pipe: Any, prompts: list[str] | None, **arguments: Any) -> Any:
+        """Runs the pipeline until a stand-in ends it. Gradients pass, unlike in its own call."""
+        options = self.options | arguments
+        if isinstance(negative := options.get("negative_prompt"), str) and prompts:
+            options["negative_prompt"] = [negative] * len(prompts)
+        try:
+            inspect.unwrap(type(pipe).__call__)(pipe, prompt=prompts, **options)
+        except Reached as reached:
+            return reached.value
+        raise ModelError(f"A {self.kind} takes no step through its scheduler, so it cannot teach.")
+
+    def survey(self, steps: int = 2) -> Survey:
+        return _survey(json.dumps(asdict(self)), steps)
+
+    @cached_property
+    def packing(self) -> Tensor | None:
+        """For a pipeline that packs its latents into tokens, the place of each packed value in (C, H, W)."""
+        if len(self.survey().latents) == 3:
+            return None
+        with explained(self.kind):
+            places = torch.arange(math.prod(self.shape)).view(1, *self.shape)
+            return pipeline_class(self.kind)._pack_latents(places, 1, *self.shape)[0]
+
+    @cached_property
+    def shape(self) -> tuple[int, int, int]:
+        """(C, H, W) of a state."""
+        survey, vae = self.survey(), self.configs["vae"]
+        channels, downscale = geometry(vae["_class_name"], vae)
+        shape = channels, survey.height // downscale, survey.width // downscale
+        if survey.height % downscale or survey.width % downscale or math.prod(shape) != math.prod(survey.latents):
+            raise ModelError(
+                f"At {survey.width}×{survey.height} this {self.kind} makes latents of {survey.latents}, and its "
+                f"autoencoder decodes {shape}. If its network takes only those {channels} channels, set "
+                f"teacher.options.height and width to multiples of {2 * downscale}."
+            )
+        return shape
+
+
+@cache
+def pipeline_class(name: str) -> Any:
+    """diffusers' class of that name, if a prompt is all that it needs."""
+    import diffusers
+
+    with quiet():
+        kind = getattr(diffusers, name, None) if name.endswith("Pipeline") else None
+    if kind is None:
+        raise ModelError(f"{name} is not one of diffusers' own pipelines, and no other is run. Upgrade diffusers.")
+    inputs = {*inspect.signature(kind).parameters, *inspect.signature(kind.__call__).parameters}
+    if needed := next((what for key, what in _OTHER_INPUTS.items() if key in inputs), None):
+        raise ModelError(
+            f"A {name} takes more than a prompt ({needed}), so it cannot teach. Name a text-to-image pipeline. If "
+            "these weights also work from a prompt alone, save them with AutoPipelineForText2Image.from_pipe."
+        )
+    if not ({"prompt", "latents", "guidance_scale", "vae"} <= inputs and hasattr(kind, "encode_prompt")):
+        raise ModelError(
+            f"A {name} does not turn a prompt and noise into an autoencoder's latents, so it cannot teach."
+        )
+    return kind
+
+
+@lru_cache(maxsize=32)
+def _survey(record: str, steps: int) -> Survey:
+    """Calls the pipeline on blank embeddings, until it has set up its scheduler and its noise."""
+    design, found = PipelineDesign(**json.loads(record)), dict[str, Any]()
+
+    def end_if_ready() -> None:
+        if found and scheduler.arguments is not None:
+            raise Reached
+
+    def prepare_latents(*arguments: Any, **options: Any) -> Any:
+        made = prepare(*arguments, **options)
+        found.update(inspect.signature(prepare).bind(*arguments, **options).arguments)
+        found["shape"] = (made[0] if isinstance(made, tuple) else made).shape[1:]
+        end_if_ready()
+        return made
+
+    scheduler = OneStep(design.configs["scheduler"], torch.ones(1), end_if_ready)
+    with explained(design.kind), quiet():
+        pipe = design.build(scheduler=scheduler)
+        prepare, pipe.prepare_latents = pipe.prepare_latents, prepare_latents
+        taken = [name for name in inspect.signature(pipe.encode_prompt).parameters if name in design.parameters]
+        blank: dict[str, Any] = dict.fromkeys(design.parameters.keys() & {"negative_prompt"})
+        for name in (name for name in taken if name.endswith(("_embeds", "_mask"))):
+            blank[name] = torch.ones(1, 8, *[8] * ("pooled" not in name and name.endswith("_embeds")))
+        design.call(pipe, None, num_inference_steps=steps, generator=torch.Generator(), **blank)
+        sizes = int(found["height"]), int(found["width"]), tuple(found["shape"])
+    return Survey(*sizes, dict(scheduler.config), scheduler.arguments or {})
+
+
+@contextmanager
+def explained(kind: str) -> Iterator[None]:
+    """A pipeline may raise anything at a stand-in, or at an option."""
+    try:
+        yield
+    except (ModelError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise ModelError(
+            f"This {kind} cannot teach as it is: {cause}. Check teacher.options. docs/text-to-image.md lists the "
+            "pipelines that are known to work."
+        ) from error
