@@ -48,10 +48,9 @@ def load(
 
     if "://" not in os.fspath(path) and Path(path).parent.name != "checkpoints":  # these need no more than torch
         return open_model(path, trust_remote_code is True).to(device, dtype)
-    from .pipeline.model_source import reachable
+    from .pipeline.model_source import load_named
 
-    with reachable(path) as source:
-        return open_model(source, trust_remote_code is True).to(device, dtype)
+    return load_named(path, trust_remote_code is True).to(device, dtype)
 
 
 def run(

@@ -60,6 +60,11 @@ class Model:
         return self.network.text_condition is not None
 
     @property
+    def label_count(self) -> int:
+        """Of its classes, or of the prompts in its table."""
+        return len(text.table if (text := self.network.text_condition) and text.table else self.classes)
+
+    @property
     def in_pixels(self) -> bool:
         """Whether its states are grey or RGB images, and not latents."""
         return self.autoencoder is None and self.grid.channels in (1, 3)
@@ -108,7 +113,7 @@ class Model:
         guidance: Guidance | str | None = None,
         batch_size: int | None = None,
     ) -> Tensor:
-        """One uint8 image a label or prompt, (N, C, H, W), on the CPU. Image i depends on that, the seed and i alone."""
+        """One uint8 image a label or prompt, (N, C, H, W), on the CPU. Image i follows from it, i and the seed."""
         return torch.cat(list(self.batches(labels, seed, schedule=schedule, guidance=guidance, batch_size=batch_size)))
 
     def batches(

@@ -13,11 +13,13 @@ from ..models.grid import WholeImage
 from ..models.model import Model, student_schedule
 from ..models.schedule import teacher_states
 from ..models.teachers.whole_image import WholeImageTeacher
+from ..models.text.condition import PromptTable
 from ..storage.trajectories import TrajectoryStore
 from .config.schema import Config
 from .geometry import space, stored_schedules, teacher_guidance, uneven_steps
 from .lookup import ATTEMPT, ORIGIN
 from .metrics.cache import Cache
+from .prompts.tables import training_table
 from .ranks import Ranks
 from .stage import Inputs
 from .stage_models import class_names, load_teacher
@@ -38,7 +40,7 @@ def trajectory_settings(config: Config, inputs: Inputs) -> dict[str, Any]:
     store, manifest = inputs["generate"].settings, inputs["generate"].manifest()
     return {
         **{key: store[key] for key in ("seed", "teacher", "generate.steps", "generate.guidance")},
-        **{key: store.get(key) for key in ("generate.calls", "exact trajectories")},
+        **{key: store.get(key) for key in ("generate.calls", "exact trajectories", "generate.prompts")},
         **uneven_steps(config, config.generate.steps),
         f"generate.{ATTEMPT}": (manifest.info.get(ORIGIN, store) if manifest else store).get(ATTEMPT),
     }
@@ -64,7 +66,7 @@ def fit_cost(config: Config) -> int:
 
 
 def cached_fit(config: Config, inputs: Inputs, ranks: Ranks, cache: Cache) -> dict[str, Tensor]:
-    return cache.tensors("fit", fit_settings(config, inputs), lambda: _fit(config, inputs, ranks))
+    return cache.tensors("fit", fit_settings(config, inputs), lambda: _fit(config, inputs, ranks, cache))
 
 
 def fitted_student(config: Config, inputs: Inputs, fit: dict[str, Tensor]) -> Model:
@@ -79,29 +81,31 @@ def fitted_student(config: Config, inputs: Inputs, fit: dict[str, Tensor]) -> Mo
     return Model(network, schedule, context, classes, teacher_times=times, autoencoder=teacher.autoencoder)
 
 
-def diffusers_teacher(config: Config, inputs: Inputs) -> WholeImageTeacher:
-    teacher = load_teacher(config, inputs["teacher"])
+def diffusers_teacher(config: Config, inputs: Inputs, prompts: PromptTable | None = None) -> WholeImageTeacher:
+    teacher = load_teacher(config, inputs["teacher"], prompts)
     assert isinstance(teacher, WholeImageTeacher)
     return teacher
 
 
 @torch.no_grad()
-def _fit(config: Config, inputs: Inputs, ranks: Ranks) -> dict[str, Tensor]:
+def _fit(config: Config, inputs: Inputs, ranks: Ranks, cache: Cache) -> dict[str, Tensor]:
     from ..models.step_fit import StepFitter
 
-    teacher = diffusers_teacher(config, inputs).to(ranks.device, ranks.dtype)
+    teacher = diffusers_teacher(config, inputs, training_table(config, cache)).to(ranks.device, ranks.dtype)
     store, candidates = TrajectoryStore.open(inputs["generate"].folder), _candidates(config, teacher)
     columns = [store.layout.steps.index(call.state) for call in candidates] + [-1]
     guidance, size = kept_guidance(config), config.generate.batch_size
+    history, side = config.student.own_history, teacher.denoiser.filter_side
 
     def fitter(scored: range, fitted: range) -> StepFitter:
         states, labels = (torch.from_numpy(part).to(ranks.device) for part in store.read(np.array([*scored, *fitted])))
+        conditions = teacher.denoiser.conditions(labels)
 
         def predict(x: Tensor, timestep: float) -> Tensor:
-            batches = zip(x.split(size), labels.split(size), strict=True)
+            batches = zip(x.split(size), conditions.split(size), strict=True)
             return torch.cat([teacher.denoiser(rows, timestep, classes, guidance) for rows, classes in batches])
 
-        return StepFitter(predict, states[:, columns].float(), candidates, len(scored), config.student.own_history)
+        return StepFitter(predict, states[:, columns].float(), candidates, len(scored), history, side)
 
     (scored, searched, fitted), (calls,) = _rows(config), config.student.schedule
     log.info("Searching the times of %d calls, in up to %d fits of the steps between them.", calls, _trials(config))

@@ -13,6 +13,7 @@ from ..models.networks.transformer import Size
 from ..models.schedule import progressive
 from ..models.teachers.base import TeacherFacts
 from ..models.teachers.opening import describe_teacher
+from ..models.text.encoders import TextEncoders
 from .checkpoint_model import kept_model
 from .config.schema import Config
 from .errors import PipelineError
@@ -53,6 +54,11 @@ def outside_teacher(config: Config) -> TeacherFacts | None:
     if teacher.scheduler and not (facts and facts.solver):
         raise PipelineError("teacher.scheduler is for a diffusers pipeline, and this teacher is none. Remove it.")
     return facts
+
+
+def text_encoders(config: Config) -> TextEncoders | None:
+    """Only a text-to-image teacher has them."""
+    return facts.text if (facts := outside_teacher(config)) else None
 
 
 def why_not_fine_tuned(config: Config) -> str | None:
@@ -150,6 +156,10 @@ def student_design(config: Config) -> StudentDesign:
     if config.student.fitted:
         return _fitted_design(config)
     student, teacher, shape = config.student, teacher_network(config), space(config).shape
+    if text_encoders(config):
+        raise PipelineError(
+            "Only the teacher's own network reads prompts. Remove student.size, and set student.network=teacher."
+        )
     for key, unfit in ("student.lora_rank", student.lora_rank), ("distill.steps=0", config.distill.steps == 0):
         if unfit:
             raise PipelineError(f"{key} is for student.network=teacher, with a diffusers teacher. Change one of them.")
@@ -212,6 +222,8 @@ def _fitted_design(config: Config) -> StudentDesign:
         raise PipelineError(
             f"For the teacher's own network, student.schedule is its calls: one number up to {MAX_CALLS}. {way_out}"
         )
+    if teacher.text and not (student.keep_guidance or teacher.text.design.doubles):
+        raise PipelineError("This teacher's guidance costs no second pass. Remove student.keep_guidance.")
     if config.evaluate.schedule not in (None, student.schedule):
         raise PipelineError("Steps are fitted for one number of calls. Set student.schedule, not evaluate.schedule.")
     if (start := student.init_from or "teacher") == "scratch":

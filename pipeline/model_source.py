@@ -62,11 +62,17 @@ def names_model(source: str) -> bool:
     return described or (folder.exists(MANIFEST) and is_artifact(folder, "teacher"))  # even an unfinished stage
 
 
-def load_for_sampling(source: str, trusted: bool) -> Model:
-    """On the best device. It refuses a model that gives no images."""
+def load_named(source: Source, trusted: bool) -> Model:
     with reachable(source) as local:
         model = open_model(local, trusted)
-    require_images(model, source)
+        if local != source and model.is_student and (text := model.network.text_condition):
+            text.encoders.keep()
+    return model
+
+
+def load_for_sampling(source: str, trusted: bool) -> Model:
+    """On the best device. It refuses a model that gives no images."""
+    require_images(model := load_named(source, trusted), source)
     return model.to(device := best_device(), best_dtype(device))
 
 

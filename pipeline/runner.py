@@ -16,6 +16,7 @@ from ..storage.artifacts import Artifact
 from .errors import PipelineError
 from .job import Job
 from .lookup import ATTEMPT, find
+from .prompts.roles import check_prompts
 from .ranks import Ranks
 from .stage import Inputs, Stage, Work
 from .stages.adversarial import AdversarialStage
@@ -124,6 +125,7 @@ def standings(job: Job, name: str = "evaluate", again: bool = False) -> dict[str
 
 def check(job: Job, name: str = "evaluate") -> None:
     """Refuse a job that would fail at `name` or earlier, before any work is done."""
+    check_prompts(job.config)
     for stage in lineage(job, name):
         stage.check()
 

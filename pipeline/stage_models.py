@@ -16,10 +16,12 @@ from ..models.networks.transformer import Transformer
 from ..models.teachers.base import Teacher
 from ..models.teachers.opening import open_teacher
 from ..models.teachers.patchwise import PatchwiseTeacher
+from ..models.teachers.whole_image import WholeImageTeacher
+from ..models.text.condition import PromptTable
 from ..storage.artifacts import Artifact
 from .config.schema import Config
 from .errors import PipelineError
-from .geometry import outside_teacher, parameter_count, student_design, training_bytes
+from .geometry import outside_teacher, parameter_count, student_design, text_encoders, training_bytes
 from .sources import open_source
 from .sources.class_names import read_class_names
 from .training.seeding import seeded
@@ -27,10 +29,17 @@ from .training.seeding import seeded
 log = logging.getLogger(__name__)
 
 
-def load_model(config: Config, artifact: Artifact) -> Model:
+def load_model(config: Config, artifact: Artifact, prompts: PromptTable | None = None) -> Model:
     """A network of the user's own is built by the code that the config names, never by the work directory's copy."""
     with artifact.folder.local() as path:
-        return Model.load(path, config.student.network)
+        return with_prompts(Model.load(path, config.student.network), config, prompts)
+
+
+def with_prompts(model: Model, config: Config, prompts: PromptTable | None) -> Model:
+    """The model, whose labels now index `prompts`. It takes the teacher's encoders: its own files may not last."""
+    if (text := model.network.text_condition) and (encoders := text_encoders(config)):
+        text.encoders, text.table = encoders, prompts
+    return model
 
 
 def student_network(config: Config) -> Network:
@@ -59,7 +68,8 @@ def student_bytes(config: Config, steps: int) -> int:
     trained = parameters if steps else 0
     if rank and steps:
         trained = sum(rank * (shape[0] + shape[1:].numel()) for shape in _teacher_shapes(config) if len(shape) > 1)
-    return training_bytes(trained) + 4 * 3 * trained + 4 * 2 * parameters * (not steps or bool(rank))
+    copied = encoders.disk() if (encoders := text_encoders(config)) else 0
+    return training_bytes(trained) + 4 * 3 * trained + 4 * 2 * parameters * (not steps or bool(rank)) + 2 * copied
 
 
 def _teacher_shapes(config: Config) -> list[torch.Size]:
@@ -83,10 +93,14 @@ def describe_anew(artifact: Artifact, **facts: Any) -> None:
         artifact.amend(DESCRIPTION, json.dumps(updated, indent=1).encode())
 
 
-def load_teacher(config: Config, artifact: Artifact) -> Teacher:
+def load_teacher(config: Config, artifact: Artifact, prompts: PromptTable | None = None) -> Teacher:
+    """A text-to-image teacher's labels index `prompts`."""
     if config.teacher.source is None:
         return PatchwiseTeacher(load_model(config, artifact))
-    return open_teacher(config.teacher.source, config.teacher.options, config.teacher.scheduler)
+    teacher = open_teacher(config.teacher.source, config.teacher.options, config.teacher.scheduler)
+    if isinstance(teacher, WholeImageTeacher) and teacher.denoiser.text:
+        teacher.denoiser.text.table = prompts
+    return teacher
 
 
 def class_names(config: Config) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from ..models.teachers.fitted_path import FittedPath, Weights, spaced_calls
 from .config.schema import Config
 from .errors import PipelineError
 from .geometry import stored_schedules, teacher_guidance
+from .prompts.roles import training_prompts
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ class TrajectoryMaker:
     def __init__(self, config: Config, teacher: Teacher, device: torch.device) -> None:
         self.config, self.teacher, self.device, self.keep = config, teacher, device, stored_states(config)
         self.exact = exact_count(config) or config.generate.count
+        self.labels = len(training_prompts(config) or teacher.classes)
         self._fitted: tuple[FittedPath, Weights] | None = None
         self._made: dict[range, Tensor] = {}  # by the fit, and not yet stored
 
@@ -108,4 +110,4 @@ class TrajectoryMaker:
         return noise.to(self.device), self._labels(rows).to(self.device)
 
     def _labels(self, rows: range) -> Tensor:
-        return balanced_labels(rows, len(self.teacher.classes))
+        return balanced_labels(rows, self.labels)

@@ -22,7 +22,7 @@ KIND = "images"
 class ImageLayout:
     image_shape: tuple[int, ...]  # (C, H, W)
     latent_shape: tuple[int, ...] | None  # (C, h, w); None where models work on pixels
-    classes: tuple[str, ...]
+    classes: tuple[str, ...]  # none where the labels number captions
     shard_size: int
 
     def __post_init__(self) -> None:
@@ -87,7 +87,7 @@ class ImageStore:
             raise StorageError(
                 f"Shard {shard} covers {len(span)} items, not {len(labels)} images and {len(skipped)} skipped."
             )
-        labels = checked_labels(labels, count, max(len(layout.classes), 1))
+        labels = checked_labels(labels, count, len(layout.classes) or 2**31)
         if count and (images if layout.latent_shape is None else latents) is None:
             raise StorageError(f"Every shard of {self.folder} needs {'latents' if layout.latent_shape else 'images'}.")
         files: dict[str, bytes] = {}

@@ -23,7 +23,7 @@ _FIELDS = ["version", *(field.name for field in fields(Manifest)), "checksum"]
 
 
 def is_store(folder: Folder, stage: str) -> bool:
-    return stage in ("prepare", "generate") and not {STORE, RECORDS}.isdisjoint(folder.list())
+    return stage in ("prepare", "generate", "features") and not {STORE, RECORDS}.isdisjoint(folder.list())
 
 
 def is_artifact(folder: Folder, stage: str) -> bool:

@@ -20,13 +20,16 @@ def init(
     data: Annotated[
         str | None, Option(metavar="SOURCE", help="Your images, such as a folder. Alone, they train a teacher.")
     ] = None,
+    prompts: Annotated[
+        str | None, Option(metavar="FILE", help="For a text-to-image model. By default the images' captions.")
+    ] = None,
     budget: Annotated[str, Option(metavar="TIME", help="How long the run may take: 30m, 2h, 3d.")] = "30m",
     overrides: Overrides = None,
 ) -> None:
     """Write a config for your model or images, sized for this machine and a time budget."""
     from ..pipeline.commands.init import init as write_config
 
-    print(write_config(out, teacher, data, budget, overrides or ()))
+    print(write_config(out, teacher, data, budget, overrides or (), prompts))
 
 
 @app.command("config")

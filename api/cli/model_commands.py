@@ -19,8 +19,11 @@ Trust = Annotated[bool, Option("--trust-remote-code", help="Run the code of a mo
 def sample(
     model: ModelName,
     labels: Annotated[str | None, Option(help="Class numbers or names, such as 3,7. By default a spread.")] = None,
+    prompt: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="For a text-to-image model. Repeat it for several.")
+    ] = None,
     seed: int = 0,
-    repeat: Annotated[int, Option(min=1, max=1000, help="Images for each label.")] = 1,
+    repeat: Annotated[int, Option(min=1, max=1000, help="Images for each label or prompt.")] = 1,
     count: Annotated[int | None, Option(min=1, max=10**8, help="Images in all. The labels take turns.")] = None,
     guidance: Annotated[str | None, Option(metavar="W", help="A teacher's: one number, or one a patch.")] = None,
     out: Annotated[
@@ -37,7 +40,7 @@ def sample(
     loaded = load_for_sampling(model, trust)
     if not loaded.is_student:
         print(guidance_note(loaded, model, guidance), file=sys.stderr)
-    sampling.sample(loaded, out, labels, seed, repeat, count, guidance)
+    sampling.sample(loaded, out, labels, seed, repeat, count, guidance, prompt or ())
     print(out)
 
 

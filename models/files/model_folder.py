@@ -20,11 +20,13 @@ from ..context import Context
 from ..errors import ModelError
 from ..grid import Grid, WholeImage
 from ..networks.base import TEXT, Network
-from ..networks.denoiser import Denoiser
+from ..networks.denoiser import Denoiser, empty_network
 from ..networks.plugin import CODE, build_network
 from ..networks.text_denoiser import TextDenoiser
 from ..networks.transformer import Size, Transformer
 from ..schedule import Schedule
+from ..text.design import PipelineDesign
+from ..text.encoders import TextEncoders
 from . import component
 from .component import Component
 from .repository import Repository, Source, open_repository
@@ -172,6 +174,10 @@ class StoredModel:
     def autoencoder(self) -> Component | None:
         return find_autoencoder(self.repository, self.layout.autoencoder) if self.record.get("autoencoder") else None
 
+    def text_encoders(self) -> TextEncoders | None:
+        design = self.record.get("teacher_network", {}).get("denoiser", {}).get("pipeline")
+        return TextEncoders(PipelineDesign(**design), self.repository, self.layout.text) if design else None
+
     def fingerprint(self, named: bool) -> str:
         """A hash of the description, weights and autoencoder. The class names count only if `named`."""
         autoencoder, record = self.autoencoder(), self.record if named else self.record | {"classes": None}
@@ -203,9 +209,10 @@ class StoredModel:
         return network.float().requires_grad_(False)
 
     def _denoiser(self, own: dict[str, Any]) -> Denoiser:
-        if "pipeline" in own["denoiser"]:
-            return TextDenoiser.restore(own["denoiser"], self.repository, self.layout.text)
-        return Denoiser.without_weights(**own["denoiser"])
+        record, encoders = own["denoiser"], self.text_encoders()
+        if encoders is None:
+            return Denoiser.without_weights(**record)
+        return TextDenoiser(empty_network(record["kind"], record["config"]), encoders)
 
     def _own_code(self, trusted: bool) -> str:
         source, names = self.record["network"]["source"], self.record["network"]["files"]

@@ -14,12 +14,17 @@ from .repository import open_repository
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def pretrained_weights(source: str, kind: str, example: str) -> Path:
-    """The local path of a network's weights, with its config beside it. Refuses a network of another `kind`."""
+def pretrained_weights(source: str, kind: str, example: str, pickled: bool = False) -> Path:
+    """The local path of a network's weights, with its config beside it. Refuses a network of another `kind`.
+
+    If `pickled`, a .bin file serves too. transformers reads it with `weights_only`.
+    """
     repository = open_repository(source)
     if not str(repository.json("config.json").get("model_type")).startswith(kind.lower()):
         raise ModelError(f"{source} is no {kind} model. Name one, such as {example}.")
     if not repository.has("model.safetensors"):
+        if pickled and repository.has("pytorch_model.bin"):
+            return repository.path("pytorch_model.bin")
         raise ModelError(f"{source} has no model.safetensors. Copy or download it again.")
     return repository.path("model.safetensors")
 
@@ -31,7 +36,10 @@ def load_pretrained(folder: Path) -> Any:
     logging.disable_progress_bar()
     try:
         model, report = AutoModel.from_pretrained(
-            folder, use_safetensors=True, dtype=torch.float32, output_loading_info=True
+            folder,
+            use_safetensors=(folder / "model.safetensors").exists(),
+            dtype=torch.float32,
+            output_loading_info=True,
         )
     except (OSError, RuntimeError, SafetensorError) as error:
         raise ModelError(f"{folder} does not load: {error}. Download it again.") from None

@@ -7,12 +7,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ..files.repository import Repository
 from ..text.condition import TextCondition
-from ..text.design import PipelineDesign, explained
+from ..text.design import explained
 from ..text.encoders import TextEncoders
 from ..text.stand_ins import OneStep
-from .denoiser import Denoiser, accepted, empty_network
+from .denoiser import Denoiser, accepted
 
 
 class TextDenoiser(Denoiser):
@@ -25,12 +24,6 @@ class TextDenoiser(Denoiser):
         self.filter_side = 3 if self.design.packing is None else 1
         self._pipeline = self.design.build()
 
-    @classmethod
-    def restore(cls, record: dict[str, Any], repository: Repository, prefix: str) -> Self:
-        """From its `record`, without the network's weights."""
-        encoders = TextEncoders(PipelineDesign(**record["pipeline"]), repository, prefix)
-        return cls(empty_network(record["kind"], record["config"]), encoders)
-
     def record(self) -> dict[str, Any]:
         return {"kind": self.kind, "config": accepted(self.kind, self.module.config), "pipeline": asdict(self.design)}
 
@@ -42,7 +35,7 @@ class TextDenoiser(Denoiser):
         return self.text.of_labels(labels)
 
     def passes(self, guidance: float) -> int:
-        return 2 if self.design.doubles and guidance > 1 else 1
+        return self.design.passes(guidance)
 
     def forward(self, x: Tensor, timestep: float, labels: Tensor, guidance: float = 1.0) -> Tensor:
         design, packing, dtype = self.design, self.design.packing, self.module.dtype
@@ -52,7 +45,7 @@ class TextDenoiser(Denoiser):
         vars(pipe).update({design.part: self._bare(), "scheduler": scheduler})
         pipe.encode_prompt = lambda *_, **__: next(encoded)
         latents = x if packing is None else x.flatten(1)[:, packing]
-        with explained(design.kind):
+        with explained(design.kind, (AttributeError, LookupError, StopIteration, TypeError, ValueError)):
             output = design.call(pipe, [""] * len(x), latents=latents.to(dtype), guidance_scale=guidance).float()
         if packing is None:
             return output[:, : x.shape[1]].contiguous()

@@ -62,6 +62,8 @@ def open_model(source: Source, trusted: bool = False) -> Model:
 
 def text_defaults(source: str) -> tuple[int, float] | None:
     """The steps and guidance of a text-to-image pipeline's own call, and None for all else. It reads only JSON."""
+    if names_plugin(source):
+        return None
     with suppress(ModelError):  # the cause shows when the teacher is opened
         repository = open_repository(source)
         if named := _named_pipeline(repository):

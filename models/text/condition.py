@@ -67,7 +67,7 @@ class TextCondition:
         return items
 
 
-def described_cuts(cut: dict[int, int], total: int) -> str:
+def described_cuts(cut: dict[int, int], total: int, name: str = "prompts") -> str:
     """From `TextEncoders.cut_short`."""
     parts = " and ".join(f"{count:,} at {limit} tokens" for limit, count in sorted(cut.items()))
-    return f"Of {total:,} prompt{'s' * (total > 1)}, a text encoder cuts short {parts}, and never reads the rest."
+    return f"Of the {name}, {total:,} in all, a text encoder cuts short {parts}, and never reads the rest."

@@ -60,6 +60,17 @@ class PipelineDesign:
         """Whether guidance takes a second pass. Flux's is an input of its network."""
         return "do_classifier_free_guidance" in inspect.signature(pipeline_class(self.kind).encode_prompt).parameters
 
+    def passes(self, guidance: float) -> int:
+        """Of the network, in one step."""
+        return 2 if self.doubles and guidance > 1 else 1
+
+    def embedding_values(self) -> int:
+        """About how many a prompt has: CLIP's 77 tokens, and any further encoder's, at the network's width."""
+        config, longest = self.configs[self.part], self.parameters.get("max_sequence_length")
+        widths = (config.get(name) for name in ("joint_attention_dim", "caption_channels", "cross_attention_dim"))
+        tokens = 77 + (self.options.get(longest.name, longest.default) if longest else 0)
+        return tokens * next((width for width in widths if type(width) is int), 4096)
+
     def components(self, *prefixes: str) -> dict[str, list[str]]:
         """The library and class of each that it has, or of those whose names start so."""
         listed = {name: it for name, it in self.index.items() if isinstance(it, list) and None not in it}
@@ -167,13 +178,13 @@ def _survey(record: str, steps: int) -> Survey:
 
 
 @contextmanager
-def explained(kind: str) -> Iterator[None]:
+def explained(kind: str, errors: tuple[type[Exception], ...] = (Exception,)) -> Iterator[None]:
     """A pipeline may raise anything at a stand-in, or at an option."""
     try:
         yield
     except (ModelError, MemoryError, torch.OutOfMemoryError):
         raise
-    except Exception as error:
+    except errors as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         raise ModelError(
             f"This {kind} cannot teach as it is: {cause}. Check teacher.options. docs/text-to-image.md lists the "

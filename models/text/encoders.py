@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import threading
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +22,7 @@ from .embeddings import PROBES, EmbeddingLayout, Encoded
 from .stand_ins import OneStep, Reached, WatchedTokenizer
 
 ENCODER, TOKENIZER = "text_encoder", "tokenizer"
+_tokenizing = threading.Lock()  # a call changes a tokenizer's settings, and a server samples on several threads
 
 
 class TextEncoders:
@@ -50,6 +52,10 @@ class TextEncoders:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, folder / name)
 
+    def disk(self) -> int:
+        """What `save` takes."""
+        return sum(path.stat().st_size for path in self._files().values())
+
     def keep(self) -> None:
         """Takes a copy of its files, which are about to be removed."""
         self._copy = tempfile.TemporaryDirectory(prefix="xyzflow-")
@@ -68,7 +74,7 @@ class TextEncoders:
         """For each length that a tokenizer cuts at, how many of the prompts are longer."""
         over: dict[int, set[int]] = {}
         for name, limit in layout.limits.items():
-            with quiet():
+            with _tokenizing, quiet():
                 lengths = map(len, self._tokenizers[name](list(prompts)).input_ids)
             over.setdefault(limit, set()).update(row for row, length in enumerate(lengths) if length > limit)
         return {limit: len(rows) for limit, rows in over.items() if rows}
@@ -86,7 +92,7 @@ class TextEncoders:
             return encoded[-1]
 
         parts = self._encoders | self._tokenizers
-        with explained(design.kind), quiet(), torch.autocast(self.device.type, enabled=False):
+        with _tokenizing, explained(design.kind), quiet(), torch.autocast(self.device.type, enabled=False):
             pipe = design.build(scheduler=OneStep(design.configs["scheduler"], torch.ones(1), end), **parts)
             own, pipe.encode_prompt = pipe.encode_prompt, encode_prompt
             design.call(pipe, prompts, guidance_scale=guidance, generator=torch.Generator())

@@ -65,7 +65,7 @@ def fill_budget(job: Job, timings: Timings, seconds: float, overrides: Sequence[
         return math.inf if full else sum(estimate.seconds for estimate in estimates(trial, timings).values())
 
     shares = _shares(job.config)
-    for steps in TEACHER_STEPS:
+    for steps in dict.fromkeys(min(steps, job.config.generate.steps) for steps in TEACHER_STEPS):
         counts = {share.key: share.least for share in shares} | {"generate.steps": steps}
         least = cost(counts)
         for place, share in enumerate(shares):

@@ -34,7 +34,9 @@ def export(
     with new_folder(Path(out).expanduser()) as folder, reachable(model) as source:
         if names_pipeline(source):
             raise ModelError(f"{model} is a diffusers pipeline already, or names one. Export a student instead.")
-        record = StoredModel.open(source).record
+        record = (stored := StoredModel.open(source)).record
+        if form in GRAPHS and stored.text_encoders():
+            raise ModelError(f"{model} takes prompts, and a graph takes only labels. Use --format diffusers or mlflow.")
         if form == "diffusers" and "network" in record:
             raise ModelError(
                 f"{model} has a network of its own, which diffusers cannot build. Copy its folder instead, or use "

@@ -17,8 +17,9 @@ from ..config.parsing import NO_PRESET, as_overrides, load_config
 from ..config.schema import Config
 from ..config.writing import comment, to_yaml
 from ..errors import PipelineError
-from ..geometry import why_not_fine_tuned
+from ..geometry import text_encoders, why_not_fine_tuned
 from ..job import Job
+from ..prompts.roles import check_prompts
 from ..runner import check
 from ..stages.teacher import OUTSIDE
 from ..training.losses.table import loss_named
@@ -30,7 +31,14 @@ from .timing import Timings, probe
 log = logging.getLogger(__name__)
 
 
-def init(out: Path, teacher: str | None, data: str | None, budget: str, overrides: Sequence[str] = ()) -> str:
+def init(
+    out: Path,
+    teacher: str | None,
+    data: str | None,
+    budget: str,
+    overrides: Sequence[str] = (),
+    prompts: str | None = None,
+) -> str:
     """Writes `out`, and returns what to tell the user. Whatever `overrides` set stays as it is."""
     seconds, out = parse_duration(budget), out.expanduser()
     if not (teacher or data):
@@ -40,10 +48,11 @@ def init(out: Path, teacher: str | None, data: str | None, budget: str, override
     with explained("write", out):
         out.parent.mkdir(parents=True, exist_ok=True)
 
-    sources = {"teacher.source": teacher and _anywhere(teacher), "data.source": data and _anywhere(data)}
-    given = [*as_overrides(sources), *overrides]
+    sources = {"teacher.source": teacher, "data.source": data, "generate.prompts": prompts}
+    given = [*as_overrides({key: source and _anywhere(source) for key, source in sources.items()}), *overrides]
     log.info("Looking at %s, and timing this machine.", " and ".join(filter(None, (teacher, data))))
-    recipe = choose_recipe(load_config(NO_PRESET, given), seconds)
+    check_prompts(config := load_config(NO_PRESET, given))
+    recipe = choose_recipe(config, seconds)
     job, timings = _timed(recipe, given, Workdir(Path("runs", out.stem)))
     job = fill_budget(job, timings, seconds, overrides, recipe.reasons)
 
@@ -82,6 +91,9 @@ def _unused(config: Config) -> set[str]:
     unused |= {f"teacher.{key}" for key in training}
     patchwise = ("options", "more_schedules", "patch_history", "history_bias", "noise_prefix", "size", "token", "cell")
     unused |= {f"student.{key}" for key in (patchwise if config.student.fitted else ("lora_rank", "keep_guidance"))}
+    if text_encoders(config) is None:
+        unused |= {f"{section}.{key}" for section in ("generate", "evaluate") for key in ("prompts", "prompt_column")}
+        unused |= {"evaluate.clip", "data.captions"}
     used = {*FineTuningSettings.model_fields, *loss_named(config.adversarial.loss).Settings.model_fields}
     used = {"steps"} if why_not_fine_tuned(config) else used
     return unused | {f"adversarial.{key}" for key in type(config.adversarial).model_fields.keys() - used}

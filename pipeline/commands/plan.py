@@ -5,7 +5,7 @@ from typing import NamedTuple
 from rich.filesize import decimal
 
 from ..config.schema import Config
-from ..geometry import describe_images, space
+from ..geometry import describe_images, space, text_encoders
 from ..job import Job
 from ..runner import STAGES, check, standings
 from ..stage_models import class_names
@@ -73,6 +73,8 @@ def _images(config: Config) -> str:
     text = f"Images: {describe_images(where.image_shape)}"
     if where.autoencoder:
         text += f", as latents of {'×'.join(map(str, where.shape))}"
+    if text_encoders(config):
+        return f"{text}, from prompts."
     named = ", ".join(name.partition(",")[0] for name in classes[:5]) + ", ..." * (len(classes) > 5)
     return text + (f", in {len(classes):,} classes ({named})." if len(classes) > 1 else ", without classes.")
 

@@ -73,7 +73,10 @@ def choose_recipe(config: Config, seconds: float) -> Recipe:
 
     classes = len(teacher.classes if teacher else open_source(config.data).classes)
     guided = classes > 1 and (teacher is None or teacher.takes_guidance)
-    recipe.settings["generate.guidance"] = _guidance(config) if guided else 1
+    if teacher and teacher.text:
+        recipe.reasons["generate.guidance"] = "Give the guidance_scale that you call the pipeline with."
+    else:
+        recipe.settings["generate.guidance"] = _guidance(config) if guided else 1
     if config.student.fitted:
         recipe.settings |= {"distill.batch_size": 2 * batch, "adversarial.batch_size": 8 * batch}
         recipe.reasons["student"] = "The teacher's own network, with steps that are fitted to it."

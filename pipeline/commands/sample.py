@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from PIL import Image
@@ -21,7 +22,7 @@ from ...storage.remote import is_url
 from ..errors import PipelineError
 from ..metrics import adm
 from ..reporting.animation import denoising
-from ..reporting.pictures import captions, grid_labels, picture_grid, write_picture
+from ..reporting.pictures import grid_labels, model_captions, picture_grid, write_picture
 from ..reporting.progress import progress
 
 FOLDER, NPZ = "folder", "npz"
@@ -45,34 +46,46 @@ def output_kind(out: str) -> str:
 
 
 def sample(
-    model: Model, out: str, labels: str | None, seed: int, repeat: int, count: int | None, guidance: str | None
+    model: Model,
+    out: str,
+    labels: str | None,
+    seed: int,
+    repeat: int,
+    count: int | None,
+    guidance: str | None,
+    prompts: Sequence[str] = (),
 ) -> None:
-    """The labels, or else all classes, take turns until there are `count` images, or `repeat` of each."""
+    """The prompts, the labels, or else all classes, take turns until there are `count` images, or `repeat` of each."""
     kind, path = output_kind(out), Path(out).expanduser()
     if count and repeat > 1:
         raise PipelineError("--count and --repeat both say how many images to sample. Give one of them.")
+    if model.takes_prompts and (labels is not None or not prompts):
+        raise PipelineError('This model takes prompts and no labels. Give one or more: --prompt "a red chair"')
+    if prompts and not model.takes_prompts:
+        raise PipelineError("This model takes no prompts. Leave --prompt out, or choose classes with --labels.")
+    asked: list[Any] = list(prompts)
     if labels is not None:
         asked = label_indices(labels, model.classes).tolist()
-    elif count or kind in (FOLDER, NPZ):
+    elif not prompts and (count or kind in (FOLDER, NPZ)):
         asked = list(range(len(model.classes)))
-    else:
+    elif not prompts:
         asked, columns = grid_labels(len(model.classes), model.image_size)
     total = count or len(asked) * repeat
-    if labels is not None or count:
+    if labels is not None or count or prompts:
         columns = len(asked) if total > len(asked) > 1 else 0
 
     batches = model.batches(asked, seed, count=total, guidance=guidance)
     if kind == NPZ:
         write_npz(path, with_progress(batches, total), total, model.image_shape)
     elif kind == FOLDER:
-        _write_files(path, with_progress(batches, total), total, captions(asked, model.classes))
+        _write_files(path, with_progress(batches, total), total, model_captions(model, asked))
     elif total > MAX_GRID:
         raise PipelineError(f"A picture holds up to {MAX_GRID:,} images. Use --out DIR/ or --out FILE.npz for more.")
     elif kind == "GIF":
         write_picture(path, denoising(model, _in_turn(asked, total), seed, guidance, columns))
     else:
-        names = captions(_in_turn(asked, total), model.classes)
-        picture_grid(torch.cat(list(batches)), columns, names).save(file := io.BytesIO(), kind)
+        names = model_captions(model, _in_turn(asked, total))
+        picture_grid(torch.cat(list(batches)), columns, names, model.takes_prompts).save(file := io.BytesIO(), kind)
         write_picture(path, file.getvalue())
 
 
@@ -99,7 +112,7 @@ def write_npz(out: Path, batches: Iterator[Tensor], count: int, shape: tuple[int
 
 
 def _write_files(out: Path, batches: Iterator[Tensor], count: int, names: Sequence[str]) -> None:
-    """Each is named for its number and its class, such as 000012-sea_lion.png."""
+    """Each is named for its number and its class or prompt, such as 000012-sea_lion.png."""
     endings = ["-" + re.sub(r"\W+", "_", name)[:40] for name in names] or [""]
     digits = max(6, len(str(count - 1)))
     with explained("write", out):
@@ -109,5 +122,5 @@ def _write_files(out: Path, batches: Iterator[Tensor], count: int, names: Sequen
             draft.replace(out / f"{number:0{digits}d}{endings[number % len(endings)]}.png")
 
 
-def _in_turn(labels: Sequence[int], count: int) -> list[int]:
+def _in_turn(labels: Sequence[Any], count: int) -> list[Any]:
     return [labels[index % len(labels)] for index in range(count)]

@@ -65,6 +65,10 @@ def score(
     if not samples:
         raise PipelineError("Name at least one folder or .npz of samples.")
     loaded = {source: load_for_sampling(source, models.trusted) for source in samples if names_model(source)}
+    if prompted := next((source for source, model in loaded.items() if model.takes_prompts), None):
+        raise PipelineError(
+            f"{shown(prompted)} needs prompts. Score the images of `xyzflow sample`, or run `xyzflow evaluate`."
+        )
     side = size if size is not None else (loaded[samples[0]].image_size if samples[0] in loaded else _side(samples[0]))
     if not 2 <= side <= adm.MAX_SIDE:
         raise PipelineError(f"The size is a side from 2 to {adm.MAX_SIDE:,} pixels, not {side}.")

@@ -22,7 +22,7 @@ from ..job import Job
 from ..ranks import Ranks
 from ..runner import standings
 from ..stage import Stage, Work
-from ..stage_models import load_teacher, student_parameters
+from ..stage_models import student_parameters
 from ..stages.adversarial import AdversarialStage
 from ..stages.distill import DistillStage
 from ..stages.evaluate import EvaluateStage
@@ -85,7 +85,7 @@ def warm_seconds(call: Callable[[], object]) -> float:
 def _measure(stage: Stage, work: Work, full: Config, folder: Path, timings: Timings) -> None:
     rows = wanted = 1
     if isinstance(stage, GenerateStage):
-        teacher = load_teacher(stage.config, work.inputs["teacher"]).to(work.ranks.device, work.ranks.dtype)
+        teacher = stage.teacher(work)
         rows, wanted = stage.config.generate.batch_size, min(full.generate.batch_size, full.generate.count)
         seconds = warm_seconds(partial(TrajectoryMaker(stage.config, teacher, work.ranks.device), range(rows)))
         seconds /= stage.config.generate.steps

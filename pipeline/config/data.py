@@ -29,8 +29,9 @@ class Data(Section):
     autoencoder: str | None = Field(None, description="Hub name or folder; by default the teacher's, or none")
     flip: bool = Field(False, description="Train on mirrored images too")
     labelled: bool = Field(True, description="false ignores the source's classes")
+    captions: bool = Field(False, description="Read captions in place of classes; by default for a text teacher")
     label_column: str | None = Field(
-        None, min_length=1, description="The column of a metadata or parquet file that holds the classes"
+        None, min_length=1, description="The column of a metadata or parquet file with the classes or captions"
     )
     class_names: Annotated[tuple[str, ...] | str, BeforeValidator(_file_or_names)] | None = Field(
         None, description="A list, or a file with one class a line, in the order of the labels"

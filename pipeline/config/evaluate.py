@@ -19,6 +19,9 @@ class Evaluate(Section):
     models: Annotated[tuple[ModelName, ...], BeforeValidator(listed)] = Field(
         MODELS, min_length=1, description="The table's rows; by default all that the config has"
     )
+    prompts: str | None = Field(None, min_length=1, description="A file of prompts; by default those held out")
+    prompt_column: str | None = Field(None, min_length=1, description="Its column of prompts, if it is a table")
+    clip: str | None = Field("auto", min_length=1, description="The CLIP score's model; `auto` is one if it can be had")
     schedule: Steps | None = Field(None, description="What the students are sampled with; by default their own")
     others: dict[str, str] = Field({}, max_length=32, description="More rows: a name, and a folder or .npz of samples")
     features: str = Field(

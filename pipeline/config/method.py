@@ -111,6 +111,8 @@ class Student(Section):
 
 class Generate(Section):
     count: Count = Field(2_500_000, description="Trajectories. Raising it extends the store")
+    prompts: str | None = Field(None, min_length=1, description="A text-to-image teacher's file of prompts")
+    prompt_column: str | None = Field(None, min_length=1, description="Its column of prompts, if it is a table")
     steps: StepCount = Field(50, description="The teacher's steps (for each patch, if it has patches)")
     calls: StepCount | None = Field(None, description="Follow the teacher's path with this many fitted steps instead")
     tolerance: Real = Field(0.005, gt=0, description="Their largest error, as a share of the results' variance")

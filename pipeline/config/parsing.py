@@ -17,7 +17,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import DuplicateKeyError
 
 from ...models.files.model_folder import StoredModel
-from ...models.teachers.opening import names_pipeline
+from ...models.teachers.opening import names_pipeline, text_defaults
 from ..checkpoint_model import kept_model
 from ..errors import USER_ERRORS, PipelineError
 from ..training.losses.base import Loss
@@ -58,9 +58,12 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     for index, preset in enumerate(layers[:inherited]):
         if _loss(layers[: index + 1]) != loss:  # a preset's rates go with its own loss
             layers[index] = _without(preset, "adversarial", Loss.rates)
-    if value_at(tree := reduce(merged, layers, dict[str, Any]()), "teacher.source"):
+    if teacher := value_at(tree := reduce(merged, layers, dict[str, Any]()), "teacher.source"):
         # A preset's fitted steps are known to follow only its own teacher.
         layers[:inherited] = (_without(preset, "generate", ["calls"]) for preset in layers[:inherited])
+    if isinstance(teacher, str) and (own := text_defaults(teacher)):
+        captions = {"data.captions": True} if value_at(tree, "data.source") else {}
+        layers.insert(inherited, {"generate.steps": own[0], "generate.guidance": own[1], **captions})
     if _is_fitted(tree):
         rates = {"distill.lr": LORA_RATE, "adversarial.lr": LORA_RATE} if value_at(tree, "student.lora_rank") else {}
         layers = [FITTED_DEFAULTS, rates, *map(_without_student, layers[:inherited]), *layers[inherited:]]

@@ -16,6 +16,7 @@ from ..config.schema import Config
 from ..errors import PipelineError
 from ..fitted_student import diffusers_teacher, trajectory_settings
 from ..geometry import outside_teacher, space, teacher_guidance
+from ..prompts.tables import training_table
 from ..ranks import Ranks
 from ..stage import Inputs
 from .cache import Cache
@@ -49,7 +50,7 @@ def best_solver(name: ModelName, config: Config, inputs: Inputs, ranks: Ranks, c
     (calls,), size = config.student.schedule, config.evaluate.batch_size
 
     def measure() -> dict[str, Tensor]:
-        teacher = diffusers_teacher(config, inputs).to(ranks.device, ranks.dtype)
+        teacher = diffusers_teacher(config, inputs, training_table(config, cache)).to(ranks.device, ranks.dtype)
         stored = TrajectoryStore.open(inputs["generate"].folder).read(np.arange(choice_count(config)))
         states, labels = (torch.from_numpy(part).to(ranks.device) for part in stored)
         errors = {}

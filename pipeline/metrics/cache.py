@@ -1,4 +1,4 @@
-"""Samples, features, classifiers and fits, kept in the work directory under their content for all stages to share."""
+"""Samples, features, embeddings and fits, kept in the work directory under their content for all stages to share."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -40,8 +40,10 @@ class Cache:
         """For the making of a stage's `artifact`."""
         return cls(workdir, artifact.key if ATTEMPT in artifact.settings else None)
 
-    def artifact(self, kind: str, settings: dict[str, Any]) -> Artifact:
-        artifact = self.workdir.artifact(STAGE, {"kind": kind, "version": VERSION, **settings, **self.attempt})
+    def artifact(self, kind: str, settings: dict[str, Any], lasting: bool = False) -> Artifact:
+        """A `lasting` one serves every attempt."""
+        attempt = {} if lasting else self.attempt
+        artifact = self.workdir.artifact(STAGE, {"kind": kind, "version": VERSION, **settings, **attempt})
         if [STAGE, artifact.key] not in self.uses:
             self.uses.append([STAGE, artifact.key])
         return artifact
@@ -58,8 +60,10 @@ class Cache:
         with made as path, safe_open(path, "pt") as file:  # an older file also holds logits, which can be huge
             return Features(file.get_tensor("points"), file.get_tensor("labels"))
 
-    def tensors(self, kind: str, settings: dict[str, Any], make: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
-        with _made(self.artifact(kind, settings), lambda path: save_file(make(), path)) as path:
+    def tensors(
+        self, kind: str, settings: dict[str, Any], make: Callable[[], dict[str, Tensor]], lasting: bool = False
+    ) -> dict[str, Tensor]:
+        with _made(self.artifact(kind, settings, lasting), lambda path: save_file(make(), path)) as path:
             return load_file(path)
 
 

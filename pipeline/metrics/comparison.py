@@ -41,6 +41,7 @@ class Comparison:
         self.rows: list[Row] = []
         self.pictures: dict[str, Samples] = {}
         self.notes: list[str] = []
+        self.prompts: list[str] = []  # those of the pictures
         self.floor: Row | None = None
         self.training, self.usual_distance = training, 0.0
         if reference is not None:
@@ -59,8 +60,8 @@ class Comparison:
         return row
 
     def results(self, timing: str | None = None) -> Results:
-        extractor = self.extractor
-        return Results(extractor.name, extractor.distance, self.reference, self.rows, self.floor, self.notes, timing)
+        name, distance = self.extractor.name, self.extractor.distance
+        return Results(name, distance, self.reference, self.rows, self.floor, self.notes, timing, self.prompts)
 
     def save_statistics(self, path: Path, side: int) -> None:
         adm.write_statistics(path, self.target.mean, self.target.cov, self.extractor.fingerprint, side)

@@ -15,10 +15,11 @@ from ...models.teachers.patchwise import PatchwiseTeacher
 from ..config.evaluate import ModelName
 from ..config.schema import Config
 from ..fitted_student import cached_fit, diffusers_teacher, fit_settings, fitted_student, kept_guidance
-from ..geometry import teacher_guidance, uneven_steps
+from ..geometry import teacher_guidance, text_encoders, uneven_steps
+from ..prompts.tables import evaluation_table
 from ..ranks import Ranks
 from ..stage import Inputs, content
-from ..stage_models import load_model, load_teacher
+from ..stage_models import load_model, load_teacher, with_prompts
 from .baselines import SOLVERS, baseline_settings, best_solver
 from .cache import Cache
 
@@ -39,7 +40,7 @@ STUDENTS = ("fitted", "regression", "adversarial")
 class EvaluatedModel:
     latents: Callable[[Tensor, Tensor], Tensor]  # of noise and labels
     shape: tuple[int, int, int]
-    classes: int
+    labels: int  # how many classes or prompts there are
     autoencoder: Autoencoder | None
     steps: int  # over all patches
     model: Model | None = None  # a whole-image teacher has none
@@ -64,25 +65,28 @@ def identity(name: ModelName, config: Config, inputs: Inputs) -> dict[str, Any]:
 
 def passes(name: ModelName, config: Config, calls: int) -> int:
     """Of the teacher's network, for one image. Guidance takes two a call."""
-    return calls if (kept_guidance(config) if name in STUDENTS else teacher_guidance(config)) == 1 else 2 * calls
+    guidance, text = kept_guidance(config) if name in STUDENTS else teacher_guidance(config), text_encoders(config)
+    assert isinstance(guidance, float)
+    return calls * (text.design.passes(guidance) if text else 1 if guidance == 1 else 2)
 
 
 def load_evaluated(name: ModelName, config: Config, inputs: Inputs, ranks: Ranks, cache: Cache) -> EvaluatedModel:
+    prompts = evaluation_table(config, cache)
     if name in STUDENTS:
         if name == "fitted":
             student = fitted_student(config, inputs, cached_fit(config, inputs, ranks, cache))
         else:
             student = load_model(config, inputs[SOURCES[name]])
-        student.to(ranks.device, ranks.dtype)
+        with_prompts(student, config, prompts).to(ranks.device, ranks.dtype)
         return _patchwise(replace(student, schedule=student.schedule_of(config.evaluate.schedule)))
 
     teacher: Teacher
     if name in SOLVERS:
         _, solver = best_solver(name, config, inputs, ranks, cache)
-        teacher = solved = diffusers_teacher(config, inputs)
+        teacher = solved = diffusers_teacher(config, inputs, prompts)
         solved.solver = solver
     else:
-        teacher = load_teacher(config, inputs["teacher"])
+        teacher = load_teacher(config, inputs["teacher"], prompts)
     teacher = teacher.to(ranks.device, ranks.dtype)
     if teacher.autoencoder is not None:
         teacher.autoencoder.to(ranks.device, ranks.dtype)
@@ -93,7 +97,7 @@ def load_evaluated(name: ModelName, config: Config, inputs: Inputs, ranks: Ranks
         def latents(noise: Tensor, labels: Tensor) -> Tensor:
             return teacher.trajectories(noise, labels, steps, guidance, [steps])[:, 0]
 
-        return EvaluatedModel(latents, teacher.shape, len(teacher.classes), teacher.autoencoder, steps)
+        return EvaluatedModel(latents, teacher.shape, len(prompts or teacher.classes), teacher.autoencoder, steps)
 
     if name == "teacher" or len(counts) != teacher.model.grid.patches:
         counts = (steps,) * teacher.model.grid.patches
@@ -110,4 +114,4 @@ def _patchwise(model: Model) -> EvaluatedModel:
         return model.grid.join(result(model.trajectory(labels, noise)))
 
     steps = sum(model.schedule.steps)
-    return EvaluatedModel(latents, model.grid.shape, len(model.classes), model.autoencoder, steps, model)
+    return EvaluatedModel(latents, model.grid.shape, model.label_count, model.autoencoder, steps, model)

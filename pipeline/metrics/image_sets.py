@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...models.files.weights import file_digest
+from ...models.labels import numbered
 from ...storage.artifacts import Artifact
 from ...storage.images import ImageStore
 from ..config.data import Data
@@ -54,15 +55,16 @@ class ImageSet:
 def training_images(prepared: Artifact) -> ImageSet:
     store = ImageStore.open(prepared.folder)
     channels, height, width = store.layout.image_shape
+    classes = store.layout.classes or numbered(1)  # captions are no classes
     size = max(1, min(4096, adm.READ_BYTES // (channels * height * width)))
 
     def read() -> Batches:
         for start in range(0, store.image_count, size):
             images, labels = store.read_images(np.arange(start, min(start + size, store.image_count)))
-            yield torch.tensor(images), torch.tensor(labels, dtype=torch.long)
+            yield torch.tensor(images), torch.tensor(labels, dtype=torch.long) % len(classes)
 
     shape = (channels, height, width)
-    return ImageSet("training images", content(prepared), shape, store.image_count, store.layout.classes, read)
+    return ImageSet("training images", content(prepared), shape, store.image_count, classes, read)
 
 
 def open_images(name: str, source: str, shape: Shape, pad: bool = False) -> ImageSet:
@@ -79,7 +81,7 @@ def source_images(name: str, data: Data, shape: Shape) -> ImageSet:
 
     def read() -> Batches:
         for images, labels in read_images(opened, shape):
-            yield torch.as_tensor(images), torch.as_tensor(labels, dtype=torch.long)
+            yield torch.as_tensor(images), torch.as_tensor(labels, dtype=torch.long) % len(opened.classes)
 
     return ImageSet(name, opened.fingerprint + "+padded" * data.pad, shape, len(opened), opened.classes, read)
 

@@ -42,7 +42,7 @@ class Timing:
 
 @dataclass
 class SamplingRun:
-    """Sample i comes from noise `offset` + i and label i mod the classes, whatever the batch size and the ranks."""
+    """Sample i comes from noise `offset` + i and label i mod their number, whatever the batch size and the ranks."""
 
     name: str
     artifact: Artifact
@@ -124,7 +124,7 @@ class SamplingRun:
         model, device = self.model, self.ranks.device
         positions = (self.offset + index for index in indices)
         noise = starting_noise("evaluate", self.seed, positions, model.shape).to(device)
-        labels = balanced_labels(indices, model.classes).to(device)
+        labels = balanced_labels(indices, model.labels).to(device)
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         started = time.perf_counter()

@@ -1,16 +1,15 @@
 """The denoising, patch by patch, as a GIF."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
-from ...models.labels import Labels, label_indices
 from ...models.model import Guidance, Model
 from ...models.noise import starting_noise
 from ..errors import PipelineError
-from .pictures import captions, enlarged, picture_grid
+from .pictures import enlarged, model_captions, picture_grid
 
 MAX_IMAGES, MAX_FRAMES = 100, 200
 SECONDS, PAUSE = 4.5, 2.0
@@ -19,26 +18,29 @@ OUTLINE = (255, 140, 0)
 
 
 def denoising(
-    model: Model, labels: Labels, seed: int = 0, guidance: Guidance | str | None = None, columns: int | None = None
+    model: Model,
+    labels: Sequence[int] | Sequence[str],
+    seed: int = 0,
+    guidance: Guidance | str | None = None,
+    columns: int | None = None,
 ) -> bytes:
     """A GIF with a frame for each step. Its last frame shows the images that `model.sample` gives."""
-    indices = label_indices(labels, model.classes)
-    if not 1 <= len(indices) <= MAX_IMAGES:
+    if not 1 <= len(labels) <= MAX_IMAGES:
         raise PipelineError(
-            f"An animation shows 1 to {MAX_IMAGES} images, not {len(indices)}. Ask for fewer labels or repeats."
+            f"An animation shows 1 to {MAX_IMAGES} images, not {len(labels)}. Ask for fewer labels or repeats."
         )
-    frames = list(_frames(model, indices, seed, guidance, columns))
+    frames = list(_frames(model, labels, seed, guidance, columns))
     durations = [1000 * min(0.35, SECONDS / len(frames))] * (len(frames) - 1) + [1000 * PAUSE]
     frames[0].save(content := io.BytesIO(), "GIF", save_all=True, append_images=frames[1:], duration=durations, loop=0)
     return content.getvalue()
 
 
 def _frames(
-    model: Model, labels: torch.Tensor, seed: int, guidance: Guidance | str | None, columns: int | None
+    model: Model, labels: Sequence[int] | Sequence[str], seed: int, guidance: Guidance | str | None, columns: int | None
 ) -> Iterator[Image.Image]:
     grid, steps = model.grid, model.schedule.steps
     trajectory = model.trajectory(
-        labels, starting_noise("sample", seed, range(len(labels)), grid.shape), None, guidance
+        model.conditions(labels), starting_noise("sample", seed, range(len(labels)), grid.shape), None, guidance
     )
     canvas = torch.stack([states[0] for states in trajectory], dim=1)
     moves = [(patch, step) for patch, count in enumerate(steps) for step in range(1, count + 1)]
@@ -47,7 +49,7 @@ def _frames(
         tiles = enlarged(model.decode(grid.join(canvas)), SMALLEST_TILE)
         if patch is not None and grid.patches > 1:
             _outline(tiles, patch, grid.side // grid.cell)
-        return _captioned(picture_grid(tiles, columns, captions(labels.tolist(), model.classes)), caption)
+        return _captioned(picture_grid(tiles, columns, model_captions(model, labels), model.takes_prompts), caption)
 
     yield frame("noise", None)
     for done, (patch, step) in enumerate(moves, 1):

@@ -1,5 +1,6 @@
 """An exported model's card. It states only metrics that were measured on these weights."""
 
+import json
 import re
 import textwrap
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ import torch
 from ...models.labels import numbered
 from ...models.model import Model
 from .results import Results, Row
+
+PROMPTS = ["a red chair", "a lighthouse at dusk"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,8 @@ def model_card(
     channels, height, width = model.image_shape
     parameters = sum(parameter.numel() for parameter in model.network.parameters())
     conditional = len(model.classes) > 1
-    labels = [0, len(model.classes) - 1 if conditional else 0]
+    text = model.network.text_condition
+    labels: list[Any] = PROMPTS if text else [0, len(model.classes) - 1 if conditional else 0]
     guidance = "its teacher's, built in" if model.is_student else model.guidance
     autoencoder = type(model.autoencoder.module).__name__ if model.autoencoder else "none: it generates pixels"
     how, steps = f"patch by patch, in {sum(model.schedule.steps)} steps", "Steps for each patch"
@@ -40,8 +44,12 @@ def model_card(
     if fitted:
         how, steps = f"in {model.schedule} calls of its teacher's network", "Calls"
         if fitted["guidance"] != 1:
-            guidance = f"{fitted['guidance']}, at two passes a call"
-    uses = {"diffusers": _pipeline_use(labels, name, fitted), "mlflow": _served_use(labels)}
+            guidance = f"{fitted['guidance']}" + ", at two passes a call" * (not text or text.encoders.design.doubles)
+    arguments = f"class_labels={labels}" if any(labels) else "batch_size=2"
+    if text and fitted:
+        arguments = _text_arguments(text.encoders.design.options, fitted["guidance"])
+    task = "text-to-image" if text else None if conditional else "unconditional-image-generation"
+    uses = {"diffusers": _pipeline_use(labels, arguments, name, fitted), "mlflow": _served_use(labels)}
     use, named = (
         uses.get(form) or _graph_use(labels, name, model, form),
         form == "mlflow" or (form in uses and not fitted),
@@ -49,7 +57,7 @@ def model_card(
     return f"""\
 ---
 library_name: {"pytorch" if form == "pt2" else form}
-{"" if conditional else "pipeline_tag: unconditional-image-generation"}
+{f"pipeline_tag: {task}" if task else ""}
 tags: [xyzflow, {tag}, image-generation{", class-conditional" if conditional else ""}]
 ---
 
@@ -62,7 +70,7 @@ An XYZFlow {role}. It generates {width}×{height} {"grey" if channels == 1 else 
 | Parameters | {parameters:,} |
 | {steps} | {model.schedule} |
 | Guidance | {guidance if fitted else _text(str(guidance))} |
-| Classes | {len(model.classes) if conditional else "none"} |
+| Classes | {len(model.classes) if conditional else "none: it takes prompts" if text else "none"} |
 | Autoencoder | {autoencoder} |
 
 ## Use
@@ -75,7 +83,13 @@ An XYZFlow {role}. It generates {width}×{height} {"grey" if channels == 1 else 
 {_classes(model.classes, "class_labels" if form == "diffusers" else "labels", named)}"""
 
 
-def _pipeline_use(labels: list[int], name: str, fitted: dict[str, Any] | None) -> str:
+def _text_arguments(options: dict[str, Any], guidance: float) -> str:
+    """The call that the steps were fitted for."""
+    given = {name: f"[{_literal(it)}] * 2" if isinstance(it, str) else it for name, it in options.items()}
+    return ", ".join(f"{name}={it}" for name, it in {"prompt": PROMPTS, "guidance_scale": guidance, **given}.items())
+
+
+def _pipeline_use(labels: list[Any], arguments: str, name: str, fitted: dict[str, Any] | None) -> str:
     needs = "Install XYZFlow first. The folder's only code is one line that imports the pipeline from it."
     ours = "With XYZFlow, this gives images from other noise," if fitted else "This gives the same images"
     if fitted:
@@ -90,7 +104,7 @@ import torch
 from diffusers import DiffusionPipeline
 
 pipe = DiffusionPipeline.from_pretrained({_literal(name)}, trust_remote_code=True)
-images = pipe({f"class_labels={labels}" if any(labels) else "batch_size=2"}, generator=torch.manual_seed(0)).images
+images = pipe({arguments}, generator=torch.manual_seed(0)).images
 ```
 
 {ours} as a uint8 tensor, and runs no code from the folder:
@@ -102,14 +116,14 @@ images = xyzflow.load({_literal(name)}).sample({labels}, seed=0)
 ```"""
 
 
-def _served_use(labels: list[int]) -> str:
+def _served_use(labels: list[Any]) -> str:
     return f"""\
-In this folder, run the commands below. The answer's `predictions` are PNG files in base64, one for each of the labels.
+In this folder, run the commands below. The answer's `predictions` are PNG files in base64, one for each of the inputs.
 
 ```sh
 pip install -r requirements.txt
 mlflow models serve -m . --env-manager local --port 5001
-curl 127.0.0.1:5001/invocations --json '{{"inputs": {labels}, "params": {{"format": "png"}}}}'
+curl 127.0.0.1:5001/invocations --json '{{"inputs": {json.dumps(labels)}, "params": {{"format": "png"}}}}'
 ```"""
 
 

@@ -8,6 +8,7 @@ from ...storage.folder import Folder
 from . import markdown
 from .results import PLOT, SAMPLES, Results, Row, aligned
 
+SHOWN_LETTERS = 300
 MEANINGS = {
     "FID": "The Fréchet distance from the samples to the reference images, in Inception's features. Lower is better.",
     "FD": "The Fréchet distance from the samples to the reference images, in a network's features. Lower is better.",
@@ -17,6 +18,7 @@ MEANINGS = {
     "precision": "The share of samples that lie near reference images. Higher is more realistic.",
     "recall": "The share of reference images that lie near samples. Higher is more varied.",
     "class": "The share of samples that show the class asked for.",
+    "CLIP": "CLIP's likeness of each sample to its prompt, out of 100. Higher is better.",
     "novelty": "The distance to the nearest training image, against that of unseen images. Below 1 suggests copying.",
     "s/image": "Seconds to sample one image.",
     "passes": "Passes of the teacher's network for one image. A guided call takes two.",
@@ -55,6 +57,7 @@ class Overview:
     grid: Sequence[Sequence[str]]  # the table's text, headings first
     notes: Sequence[str]
     pictures: dict[str, bytes] = field(default_factory=dict)  # PNGs, by name
+    prompts: Sequence[str] = ()  # those of the samples' picture
 
     @classmethod
     def of_evaluation(cls, results: Results, folder: Folder) -> Self:
@@ -63,7 +66,9 @@ class Overview:
         best = best_of(row for row in results.rows if row is not teacher)
         pictures = {name.removesuffix(".png"): folder.read(name) for name in (SAMPLES, PLOT) if folder.exists(name)}
         notes = [results.title, *results.all_notes()]
-        return cls(verdict(best, teacher, results.distance), best, teacher, results.grid(), notes, pictures)
+        return cls(
+            verdict(best, teacher, results.distance), best, teacher, results.grid(), notes, pictures, results.prompts
+        )
 
     def metrics(self) -> dict[str, float]:
         """The best row's and the teacher's distance and time, as `best_frechet_distance` and so on."""
@@ -84,4 +89,9 @@ class Overview:
             parts.append(markdown.table(grid, redacted(self.best.name) if self.best else None))
         if terms := meanings(self.grid[0]):
             parts.append("\n".join(f"- **{heading}**: {meaning}" for heading, meaning in terms.items()))
+        if self.prompts:
+            lines = (
+                f"{n}. {markdown.escaped(redacted(text[:SHOWN_LETTERS]))}" for n, text in enumerate(self.prompts, 1)
+            )
+            parts += ["The prompts of the pictures:", "\n".join(lines)]
         return parts + [f"Notes: {markdown.escaped(redacted(' '.join(self.notes)))}"] * bool(self.notes)

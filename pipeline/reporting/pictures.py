@@ -14,6 +14,8 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...models.labels import label_indices
+from ...models.model import Model
 from ...storage.errors import StorageError
 from ...storage.folder import Folder
 from ...storage.scratch import is_full_disk
@@ -21,12 +23,14 @@ from ..errors import PipelineError
 
 log = logging.getLogger(__name__)
 
-SMALLEST_TILE = 48
+SMALLEST_TILE, PROMPT_TILE = 48, 128
+PROMPT_LINES = 5
 
 
 class Samples(NamedTuple):
     images: Tensor  # uint8, (N, C, H, W)
     captions: list[str]  # each image's class, or none
+    prompts: bool = False  # whether the captions are prompts
 
 
 @contextmanager
@@ -45,15 +49,22 @@ def enlarged(images: Tensor, least: int) -> Tensor:
     return images.cpu().expand(-1, 3, -1, -1).repeat_interleave(zoom, 2).repeat_interleave(zoom, 3)
 
 
-def picture_grid(images: Tensor, columns: int | None = None, captions: Sequence[str] = ()) -> Image.Image:
-    """One picture of uint8 images, (N, C, H, W). Captions stand above their images, unless the row above has them."""
+def picture_grid(
+    images: Tensor, columns: int | None = None, captions: Sequence[str] = (), prompts: bool = False
+) -> Image.Image:
+    """One picture of uint8 images, (N, C, H, W). Captions stand above their images, unless the row above has them.
+
+    Prompts get more room than the names of classes.
+    """
     count = len(images)
     columns = min(count, columns or (count if count <= 10 else math.ceil(math.sqrt(count))))
-    tiles = pad(enlarged(images, SMALLEST_TILE), (1, 1, 1, 1, 0, 0, 0, -count % columns), value=255)
+    tiles = pad(
+        enlarged(images, PROMPT_TILE if prompts else SMALLEST_TILE), (1, 1, 1, 1, 0, 0, 0, -count % columns), value=255
+    )
     rows, above = [], list[str]()
     for start in range(0, count, columns):
         if (names := list(captions[start : start + columns])) != above[: len(names)]:
-            rows.append(_caption_strip(above := names, columns, tiles.shape[-1]))
+            rows.append(_caption_strip(above := names, columns, tiles.shape[-1], PROMPT_LINES if prompts else 2))
         rows.append(torch.cat(list(tiles[start : start + columns]), dim=2))
     return Image.fromarray(torch.cat(rows, dim=1).permute(1, 2, 0).contiguous().numpy())
 
@@ -63,28 +74,47 @@ def captions(labels: Iterable[int], classes: Sequence[str]) -> list[str]:
     return [classes[label].partition(",")[0] for label in labels] if len(classes) > 1 else []
 
 
-def _caption_strip(names: Sequence[str], columns: int, width: int) -> Tensor:
+def _caption_strip(names: Sequence[str], columns: int, width: int, most: int) -> Tensor:
     from matplotlib import get_data_path  # its font has more scripts than Pillow's
 
-    size = max(10, min(18, width // 8))
+    size = max(10, min(18, width // (8 if most == 2 else 11)))
     font = ImageFont.truetype(f"{get_data_path()}/fonts/ttf/DejaVuSans.ttf", size)
-    texts = [_wrapped(name, font, width - 2) for name in names]
-    strip = Image.new("RGB", (columns * width, max(map(len, texts)) * (size + 2) + 3), "white")
+    texts = [_wrapped(name, font, width - 2, most) for name in names]
+    strip = Image.new("RGB", (columns * width, max(1, *map(len, texts)) * (size + 2) + 3), "white")
     for column, lines in enumerate(texts):
         for row, line in enumerate(lines):
             ImageDraw.Draw(strip).text(((column + 0.5) * width, 1 + row * (size + 2)), line, "black", font, "ma")
     return torch.from_numpy(np.array(strip)).permute(2, 0, 1)
 
 
-def _wrapped(name: str, font: ImageFont.FreeTypeFont, width: int) -> list[str]:
-    """Up to two lines that fit the width."""
-    name = " ".join(name[:80].replace("_", " ").split())
-    for letters in range(max(2, len(name)), 1, -1):
+def _wrapped(name: str, font: ImageFont.FreeTypeFont, width: int, most: int) -> list[str]:
+    """Up to `most` lines that fit the width."""
+    name = " ".join(name[: 40 * most].replace("_", " ").split())
+    for letters in range(max(2, min(80, len(name))), 1, -1):
         lines = textwrap.wrap(name, letters)
-        lines = lines if len(lines) <= 2 else [lines[0], lines[1][: letters - 1] + "…"]
+        lines = lines if len(lines) <= most else [*lines[: most - 1], lines[most - 1][: letters - 1] + "…"]
         if all(font.getlength(line) <= width for line in lines):
             break
     return lines
+
+
+def model_captions(model: Model, labels: Sequence[int] | Sequence[str]) -> list[str]:
+    """What stands above the images of these labels or prompts."""
+    if text := model.network.text_condition:
+        return [text.table.prompt(it) if text.table and isinstance(it, int) else str(it) for it in labels]
+    return captions(label_indices(labels, model.classes).tolist(), model.classes)
+
+
+def preview_labels(model: Model) -> tuple[list[int], int]:
+    """`grid_labels` of its classes, or of the first prompts in its table."""
+    if model.takes_prompts:
+        return [column % model.label_count for column in range(4)] * 2, 4
+    return grid_labels(len(model.classes), model.image_size)
+
+
+def preview(model: Model) -> Image.Image:
+    labels, columns = preview_labels(model)
+    return picture_grid(model.sample(labels), columns, model_captions(model, labels), model.takes_prompts)
 
 
 def grid_labels(classes: int, image_size: int) -> tuple[list[int], int]:

@@ -32,9 +32,9 @@ def grid_path(folder: Path, name: str) -> Path:
 
 def save_pictures(results: Results, pictures: dict[str, Samples], folder: Path) -> None:
     (folder / "grids").mkdir(parents=True, exist_ok=True)
-    for name, (images, captions) in pictures.items():
-        picture_grid(images, 10, captions).save(grid_path(folder, name))
-    _save(partial(side_by_side, results, pictures), folder / SAMPLES)
+    for name, (images, captions, prompts) in pictures.items():
+        picture_grid(images, 4 if prompts else 10, captions, prompts).save(grid_path(folder, name))
+    _save(partial(beside_prompts if results.prompts else side_by_side, results, pictures), folder / SAMPLES)
     if any("seconds_per_image" in row.metrics for row in results.rows):
         entries = [_entry(row, row is results.floor) for row in results.all_rows]
         plot = partial(quality_against_time, entries, results.distance, results.title, results.timing or "")
@@ -63,11 +63,34 @@ def side_by_side(results: Results, pictures: dict[str, Samples]) -> Figure:
     figure.get_layout_engine().set(rect=(0.03, 0, 0.97, 1))  # type: ignore[union-attr, call-arg]
     _title(figure, results.title, 150)
     for axes, row in zip(figure.subplots(len(rows), squeeze=False)[:, 0], rows, strict=True):
-        images, captions = pictures[row.name]
+        images, captions, _ = pictures[row.name]
         axes.imshow(picture_grid(images[:count], columns, captions[:count]))
         axes.set_axis_off()
         caption = _caption(row, results)
         axes.text(-0.01, 0.5, caption, transform=axes.transAxes, ha="right", va="center", fontsize=9)
+    return figure
+
+
+def beside_prompts(results: Results, pictures: dict[str, Samples]) -> Figure:
+    """A row for each prompt, and a column for each model."""
+    rows, prompts = [row for row in results.rows if pictures[row.name].prompts], results.prompts
+    height, width = pictures[rows[0].name].images.shape[-2:]
+    side = 0.8 if width <= 64 else 1.6  # inches
+    figure = Figure(
+        (2.8 + max(side, 1.1) * len(rows), 1.3 + side * height / width * len(prompts)), dpi=130, layout="constrained"
+    )
+    _title(figure, results.title, 40 + 14 * len(rows))
+    cells = figure.subplots(
+        len(prompts), 1 + len(rows), squeeze=False, width_ratios=[2.8, *[max(side, 1.1)] * len(rows)]
+    )
+    for number, (prompt, (left, *others)) in enumerate(zip(prompts, cells, strict=True)):
+        text = textwrap.fill(f"{number + 1}. {prompt}", 42, max_lines=int(5 * side), placeholder="…")
+        left.text(0, 0.5, text, va="center", fontsize=8, parse_math=False)
+        for axes, row in zip(others, rows, strict=True):
+            axes.imshow(pictures[row.name].images[number].permute(1, 2, 0))
+            axes.set_title("" if number else _caption(row, results), fontsize=7)
+    for axes in cells.flat:
+        axes.set_axis_off()
     return figure
 
 

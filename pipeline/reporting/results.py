@@ -27,6 +27,7 @@ METRICS = {
     "seconds_per_image": ("s/image", "{:#.3g}"),
     "passes": ("passes", "{:.0f}"),
     "teacher_error": ("error", "{:.2f}"),
+    "clip_score": ("CLIP", "{:.2f}"),
 }
 """Each metric's heading and format."""
 ERROR_NOTE = "Error is the mean square against the teacher's image from the same noise: pixels ±1, in thousandths."
@@ -49,6 +50,7 @@ class Results:
     floor: Row | None
     notes: list[str]
     timing: str | None = None  # the conditions of `seconds_per_image`
+    prompts: Sequence[str] = ()  # those of the pictures, in order
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Self:

@@ -1,9 +1,13 @@
 """What each kind of source provides: its items, as they lie on disk."""
 
 from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL.Image import Image
+
+if TYPE_CHECKING:
+    from .labels import Labels
 
 MAX_CLASSES = 100_000
 SPLITS = frozenset({"train", "training", "val", "valid", "validation", "test", "testing"})
@@ -21,6 +25,8 @@ class Collection(ABC):
     """What the collection calls each label. None where it has no classes."""
     numbered: bool = True
     """Whether the labels are written in the data, rather than given out in the order of `names`."""
+    captions: "Labels | None" = None
+    """Only where they were asked for."""
 
     @abstractmethod
     def digest(self) -> str:

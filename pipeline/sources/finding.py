@@ -14,6 +14,7 @@ from braceexpand import UnbalancedBracesError, braceexpand  # type: ignore[attr-
 from ...storage.remote import is_url, shown
 from ..errors import PipelineError
 from .arrays import IDX_IMAGES, digits, fashion_mnist, idx_pair, idx_training_pair
+from .captions import Column
 from .collection import SPLITS, Collection, is_junk
 from .decoding import is_image_name
 from .image_folder import ImageFolder
@@ -32,7 +33,7 @@ _NAMED: dict[str, Callable[[], Collection]] = {
 _KINDS = f"Give {', '.join(_NAMED)}, a folder or zip of images, tars, parquet files or an IDX images file."
 
 
-def find_collection(source: str, labelled: bool, label_column: str | None = None) -> Collection:
+def find_collection(source: str, labelled: bool, label_column: Column = None) -> Collection:
     if source in _NAMED:
         return _NAMED[source]()
     if source.startswith("pipe:"):
@@ -71,7 +72,7 @@ def _at_url(source: str) -> list[str]:
     return urls
 
 
-def _in_folder(folder: Path, labelled: bool, label_column: str | None) -> Collection:
+def _in_folder(folder: Path, labelled: bool, label_column: Column) -> Collection:
     files = _files(folder)
     if idx := [file for file in files if IDX_IMAGES.fullmatch(file.name)]:
         return idx_training_pair(idx)

@@ -18,9 +18,9 @@ from pyarrow.dataset import ParquetFragmentScanOptions
 from ...storage.remote import is_url
 from ...storage.scratch import scratch
 from ..errors import PipelineError
+from .captions import Column, plain
 from .index import Index, Item, indexed
-from .label_tables import PREVIEW_ROWS, label_column, plain
-from .labels import as_text
+from .label_tables import PREVIEW_ROWS, cell_text, label_column
 from .urls import download
 
 Row = dict[str, Any]
@@ -88,7 +88,7 @@ def _rows(table: IterableDataset, at_once: int = 1024) -> Iterator[Row]:
         yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
 
 
-def index_parquet(place: str, copy: Path | None, name: str, labelled: bool, chosen: str | None) -> Index:
+def index_parquet(place: str, copy: Path | None, name: str, labelled: bool, chosen: Column) -> Index:
     """Indexes a shard with a column of image files' bytes, and perhaps one of labels."""
     declared: list[str] = []
 
@@ -107,7 +107,9 @@ def index_parquet(place: str, copy: Path | None, name: str, labelled: bool, chos
                 column = label_column({it: [row[it] for row in first] for it in others}, chosen, name, list(classes))
                 declared.extend(classes.get(column or "", ()))
             for number, row in enumerate(parquet_rows(path, [images, column] if column else [images])):
-                yield Item(f"row {number}", _content(row[images], name), as_text(row[column]) if column else "")
+                yield Item(
+                    f"row {number}", _content(row[images], name), cell_text(row[column], chosen) if column else ""
+                )
 
     try:
         return indexed(items(), copy)._replace(declared=tuple(declared))

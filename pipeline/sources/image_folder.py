@@ -11,11 +11,13 @@ from pathlib import Path
 import numpy as np
 from PIL.Image import Image
 
+from ...models.text.condition import MAX_CHARACTERS
 from ..errors import PipelineError
+from .captions import Captions, Column, caption_text
 from .collection import SPLITS, Collection
 from .decoding import Unreadable, decode
 from .label_tables import listed_labels
-from .labels import NO_LABEL, Classes, Labels, are_buckets, are_classes, as_text, classes_of, wordnet_ids
+from .labels import NO_LABEL, Classes, Labels, are_buckets, are_classes, as_text, classes_of, encoded, wordnet_ids
 from .listing import Listing
 from .memo import Memo, memoized, scanned
 
@@ -25,10 +27,12 @@ _FILES_PER_MEMO = 1024
 
 
 class ImageFolder(Collection):
-    def __init__(self, listing: Listing, labelled: bool, column: str | None) -> None:
+    def __init__(self, listing: Listing, labelled: bool, column: Column) -> None:
         self._listing = listing
         _check_one_split(listing)
-        classes = _classes(listing, column) if labelled else None
+        if isinstance(column, Captions):
+            self.captions = _listed(listing, column) or encoded(_caption_beside(listing, name) for name in listing)
+        classes = _classes(listing, column) if labelled and not isinstance(column, Captions) else None
         self.names, self.labels, self.numbered = classes or (None, np.zeros(len(listing), np.int32), True)
 
     def digest(self) -> str:
@@ -70,9 +74,9 @@ def _classes(listing: Listing, column: str | None) -> Classes | None:
     def item_name(index: int) -> str:
         return f"{root}/{listing[index]}"
 
-    tables = listing.tables or (listing.tables_above() if root.name.lower() in SPLITS else [])
+    tables = _tables(listing)
     try:
-        listed = listed_labels(listing, tables, listing.open, os.path.abspath(root), column)  # noqa: PTH100
+        listed = _listed(listing, column)
     except PipelineError as error:
         if column is not None or not may_be_classes:
             raise
@@ -96,6 +100,25 @@ def _classes(listing: Listing, column: str | None) -> Classes | None:
             f"{listing[0]}. Move those into a class, or set data.labelled=false to use all images without classes."
         )
     return folders
+
+
+def _tables(listing: Listing) -> list[str]:
+    return listing.tables or (listing.tables_above() if listing.root.name.lower() in SPLITS else [])
+
+
+def _listed(listing: Listing, column: Column) -> Labels | None:
+    return listed_labels(listing, _tables(listing), listing.open, os.path.abspath(listing.root), column)  # noqa: PTH100
+
+
+def _caption_beside(listing: Listing, image: str) -> str:
+    """That of chair.jpg is in chair.txt, as LoRA trainers keep them."""
+    try:
+        with listing.open(name := f"{image.rpartition('.')[0]}.txt") as file:
+            return caption_text(file.read(4 * MAX_CHARACTERS).decode("utf-8-sig"))
+    except (FileNotFoundError, KeyError, Unreadable):
+        return ""
+    except UnicodeError:
+        raise PipelineError(f"{listing.root}/{name} is not UTF-8 text. Save it again as that.") from None
 
 
 def _agree(listed: Labels, folders: Classes) -> bool:

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 from ...storage.errors import StorageError
 from ...storage.scratch import scratch
 from ..errors import PipelineError
+from .captions import Captions, Column, caption_column, caption_text, plain
 from .labels import OR_UNLABELLED, Labels, as_text, encoded
 
 log = logging.getLogger(__name__)
@@ -35,9 +36,9 @@ def is_table_name(name: str) -> bool:
 
 
 def listed_labels(
-    images: Iterable[str], tables: Iterable[str], opened: Callable[[str], BinaryIO], root: str, column: str | None
+    images: Iterable[str], tables: Iterable[str], opened: Callable[[str], BinaryIO], root: str, column: Column
 ) -> Labels | None:
-    """The label that the tables give each image, with paths from `root`. None if they give none, only captions."""
+    """The label that the tables give each image, with paths from `root`. None if they give none of that kind."""
     top, labels = posixpath.basename(root), dict[str, str]()
     for table in tables:
         shown = posixpath.normpath(f"{root}/{table}")
@@ -48,12 +49,12 @@ def listed_labels(
                     path = _tidy(top + name.removeprefix(root))
                 if table.startswith("../") and not path.startswith(f"{top}/"):
                     continue  # of another split
-                if labels.setdefault(path, sys.intern(label)) != label:
+                if labels.setdefault(path, sys.intern(label)) != label and not isinstance(column, Captions):
                     raise PipelineError(
                         f"{shown} gives {name} the label {label}, but it already has the label {labels[path]}. "
                         f"Keep one, {OR_UNLABELLED}"
                     )
-    if not labels and column is not None:
+    if not labels and isinstance(column, str):
         raise PipelineError(
             f"data.label_column is set, but no metadata file in {root} gives labels. Add a metadata.csv with the "
             f"columns file_name and {column}, or set data.label_column=null."
@@ -75,7 +76,7 @@ def _tidy(path: str) -> str:
     return unicodedata.normalize("NFC", posixpath.normpath(path.replace("\\", "/")))
 
 
-def _labelled_files(file: BinaryIO, table: str, chosen: str | None) -> Iterator[tuple[str, str]]:
+def _labelled_files(file: BinaryIO, table: str, chosen: Column) -> Iterator[tuple[str, str]]:
     kind = table.lower().rpartition(".")[2]
     try:
         rows = _stylegan(file) if kind == "json" else _metadata(file, kind)
@@ -95,7 +96,7 @@ def _labelled_files(file: BinaryIO, table: str, chosen: str | None) -> Iterator[
         for row in chain(first, rows):
             if row.get(","):
                 raise ValueError(f"the row of {row[files]} has more values than the header, so it may lack quotes")
-            if "\N{REPLACEMENT CHARACTER}" in (label := as_text(row.get(column))):
+            if "\N{REPLACEMENT CHARACTER}" in (label := cell_text(row.get(column), chosen)):
                 raise ValueError("it is not UTF-8 text")
             if label:
                 yield str(row.get(files) or "").strip(), label
@@ -124,15 +125,19 @@ def _stylegan(file: BinaryIO) -> Iterator[dict[str, Any]]:
         yield from ({"file_name": name, "label": label} for name, label in pairs)
 
 
-def plain(column: str) -> str:
-    return re.sub(r"[\s-]+", "_", column.strip().casefold())
+def cell_text(value: object, column: Column) -> str:
+    return caption_text(value) if isinstance(column, Captions) else as_text(value)
 
 
 def label_column(
-    sample: Mapping[str, Sequence[object]], chosen: str | None, table: str, declared: Sequence[str] = ()
+    sample: Mapping[str, Sequence[object]], chosen: Column, table: str, declared: Sequence[str] = ()
 ) -> str | None:
     """The column that holds the classes, judged by each column's first values and by those `declared` as classes."""
     columns = {plain(column): column for column in sample}
+    if isinstance(chosen, Captions):
+        if chosen.column is None:
+            return caption_column(sample, None)
+        chosen = chosen.column
     if chosen is not None:
         if plain(chosen) not in columns:
             raise PipelineError(

@@ -16,6 +16,7 @@ from PIL.Image import Image
 
 from ...storage.remote import is_url, shown
 from ..errors import PipelineError
+from .captions import Captions, Column
 from .collection import Collection
 from .copies import Copies
 from .decoding import decode
@@ -42,7 +43,7 @@ def _zstd(file: BinaryIO) -> BinaryIO:
 
 
 class Shard:
-    def __init__(self, place: str, labelled: bool, column: str | None, alone: bool) -> None:
+    def __init__(self, place: str, labelled: bool, column: Column, alone: bool) -> None:
         self.remote, self._suffix = is_url(place), shard_suffix(place)
         self.place = place if self.remote else str(Path(place).absolute())
         self.name, self.parquet = shown(place), self._suffix == ".parquet"
@@ -74,7 +75,7 @@ class Shard:
 
 
 class ShardedImages(Collection):
-    def __init__(self, places: list[str], labelled: bool, column: str | None) -> None:
+    def __init__(self, places: list[str], labelled: bool, column: Column) -> None:
         self._shards = shards = [Shard(place, labelled, column, len(places) == 1) for place in places]
         self._copies = Copies()
         with ThreadPoolExecutor(16) as pool:  # a missing shard is found before any is downloaded
@@ -87,7 +88,11 @@ class ShardedImages(Collection):
         if not len(self._places):
             needs = "" if shards[0].parquet else " A sample needs a member such as KEY.jpg or KEY.png."
             raise PipelineError(f"{shards[0].name} holds no images.{needs}")
-        self.names, self.labels, self.numbered = self._classes(list(indexes))
+        if isinstance(column, Captions):
+            self.captions = joined([index.labels for index in indexes])
+            self.names, self.labels = None, np.zeros(len(self._places), np.int32)
+        else:
+            self.names, self.labels, self.numbered = self._classes(list(indexes))
 
     def digest(self) -> str:
         return self._digest

@@ -18,10 +18,12 @@ from ...models.labels import misplaced, numbered
 from ...storage.remote import shown
 from ..config.data import Data
 from ..errors import PipelineError
+from .captions import Captions
 from .class_names import labels_by_name, labels_for_names, read_class_names
 from .collection import Collection
 from .decoding import Unreadable, fit
 from .finding import find_collection
+from .labels import NO_LABEL
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +39,9 @@ class Source:
         if data.source is None:
             raise PipelineError("There are no real images to read. Set data.source.")
         self.name, self.pad = shown(data.source), data.pad
+        column = Captions(data.label_column) if data.captions and data.labelled else data.label_column
         with reading(self.name):
-            self._collection = find_collection(data.source, data.labelled, data.label_column)
+            self._collection = find_collection(data.source, data.labelled, column)
         self.labelled = data.labelled and self._collection.names is not None
         if self.labelled:
             self.classes, labels = _classes_and_labels(self._collection, data)
@@ -48,6 +51,10 @@ class Source:
         """Whether nothing but the order of their names gives the classes their labels."""
         self._order = _stratified_order(labels)[: data.limit]
         self.labels = labels[self._order].astype(np.int64)
+        self.captions: tuple[str, ...] | None = None
+        """Where they were asked for, the distinct captions, which `labels` then index."""
+        if isinstance(column, Captions):
+            self.captions, self.labels = self._captions()
         self.reported: set[str] = set()  # unreadable images that the user has been told of
 
     def __len__(self) -> int:
@@ -60,6 +67,8 @@ class Source:
             digest = hashlib.sha256(self._collection.digest().encode())
         for array in self._order, self.labels:
             digest.update(array.astype("<i8").data)
+        for caption in self.captions or ():
+            digest.update(caption.encode() + b"\n")
         return digest.hexdigest()
 
     def image(self, position: int) -> Image:
@@ -73,6 +82,22 @@ class Source:
 
     def item_name(self, position: int) -> str:
         return os.fsencode(self._collection.item_name(int(self._order[position]))).decode(errors="backslashreplace")
+
+    def _captions(self) -> tuple[tuple[str, ...], np.ndarray]:
+        """Web data has a few images without one. Theirs is the empty prompt."""
+        found = self._collection.captions
+        codes = found.codes[self._order] if found else np.full(len(self), NO_LABEL)
+        if found is None or (missing := np.count_nonzero(codes == NO_LABEL)) > len(self) / 2:
+            raise PipelineError(
+                f"A text-to-image teacher needs captions, and {'most' if found and found.values else 'the'} images in "
+                f"{self.name} have none. Add a KEY.txt for each, or a metadata.csv with the columns file_name and "
+                "text, or name their column in data.label_column. If the images are only to score against, give "
+                "them as evaluate.reference instead."
+            )
+        if missing:
+            log.warning("Of the images in %s, %s have no caption, and get the empty one.", self.name, f"{missing:,}")
+        used, labels = np.unique(codes, return_inverse=True)
+        return tuple("" if code == NO_LABEL else found.values[code] for code in used), labels.astype(np.int64)
 
 
 @contextmanager

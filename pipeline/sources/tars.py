@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..errors import PipelineError
+from .captions import Captions, Column, caption_column, caption_text
 from .collection import MAX_CLASSES, SPLITS, is_junk
 from .decoding import is_image_name
 from .index import Index, Item, indexed
@@ -21,9 +22,10 @@ from .labels import NO_LABEL, OR_UNLABELLED, Labels, are_buckets, as_text, encod
 
 MAX_MEMBER_BYTES = 2**30
 _LABEL_KEYS = ("label", "cls", "class")
+_CAPTIONS = ("txt", "caption", "text")
 
 
-def index_tar(file: BinaryIO, copy: Path | None, name: str, labelled: bool, column: str | None, alone: bool) -> Index:
+def index_tar(file: BinaryIO, copy: Path | None, name: str, labelled: bool, column: Column, alone: bool) -> Index:
     """Indexes a tar's images. `alone` says that it is a whole data set, and so may hold class folders."""
     tables, bare = dict[str, bytes](), True
 
@@ -32,8 +34,11 @@ def index_tar(file: BinaryIO, copy: Path | None, name: str, labelled: bool, colu
         for key, members in _samples(file, name):
             tables.update({it.name: it.content for it in members.values() if is_table_name(it.name)})
             images = {extension: it for extension, it in members.items() if is_image_name(it.name)}
-            label = _label(members, f"{name}/{key}") if labelled else NO_LABEL
-            if not images and label == NO_LABEL:
+            if isinstance(column, Captions):
+                label = _caption(members, f"{name}/{key}", column) if images else ""
+            else:
+                label = as_text(_label(members, f"{name}/{key}") if labelled else NO_LABEL)
+            if not images and not label:
                 continue
             meant = [it for extension, it in images.items() if "." not in extension] or list(images.values())
             if len(meant) != 1:
@@ -42,14 +47,16 @@ def index_tar(file: BinaryIO, copy: Path | None, name: str, labelled: bool, colu
                     "its key ends at the first dot. `tar --sort=name` keeps a sample's members together."
                 )
             bare = bare and len(members) == 1
-            yield meant[0]._replace(label=as_text(label))
+            yield meant[0]._replace(label=label)
 
     index = indexed(items(), copy)
-    if not labelled or not index.names or (index.labels.values and column is None):
+    if not labelled or not index.names or (index.labels.values and not isinstance(column, str)):
         return index
     names = os.fsdecode(index.names).split("\0")[:-1]
     if (labels := listed_labels(names, tables, lambda table: io.BytesIO(tables[table]), name, column)) is not None:
         return index._replace(labels=labels)
+    if isinstance(column, Captions):
+        return index
     if alone and bare and (folders := _class_folders(names, name)):
         return index._replace(labels=folders, origin="folders")
     return index._replace(labels=wordnet_ids(names), origin="file names")
@@ -133,6 +140,20 @@ def _class_folders(images: list[str], name: str) -> Labels | None:
             f"the folder of one, {OR_UNLABELLED}"
         )
     return None if are_buckets(folders.values) else folders
+
+
+def _caption(members: dict[str, Item], sample: str, asked: Captions) -> str:
+    """From KEY.txt, or else from KEY.json. data.label_column may name another member, or a key of that."""
+    try:
+        if member := next(
+            (members[it] for it in ([asked.column] if asked.column else _CAPTIONS) if it in members), None
+        ):
+            return caption_text(member.content.decode("utf-8-sig"))
+        record = json.loads(members["json"].content) if "json" in members else {}
+        key = caption_column(record, asked.column) if isinstance(record, dict) else None
+        return caption_text(record[key]) if key else ""
+    except (ValueError, RecursionError):
+        raise PipelineError(f"The caption of {sample} is not UTF-8 text. Mend it, or leave the sample out.") from None
 
 
 def _label(members: dict[str, Item], sample: str) -> int:

@@ -1,12 +1,15 @@
 """Fine-tuning of the student's own samples. The best weights by validation are kept, so a collapse costs nothing."""
 
-from functools import cache
+import functools
 from typing import Any
 
 from ...storage.artifacts import Artifact
 from ...storage.trajectories import TrajectoryStore
 from ..errors import PipelineError
 from ..geometry import space, why_not_fine_tuned
+from ..metrics.cache import Cache
+from ..prompts.roles import caption_prompts
+from ..prompts.tables import JoinedPrompts, caption_table, cut_notes, embedding_bytes, prepared, training_table
 from ..sources import open_source
 from ..stage import Inputs, Stage, Work, content, dotted
 from ..stage_models import class_names, describe_anew, load_model, load_teacher, student_bytes
@@ -35,6 +38,7 @@ class AdversarialStage(Stage):
             raise PipelineError("adversarial.precision_weight needs real images. Set it to 0, or set data.source.")
         if config.data.source is not None and len(open_source(config.data)) < 2:
             raise PipelineError("The adversarial stage needs two real images or more. Or set adversarial.steps=0.")
+        caption_prompts(self.config)
         loss_named(config.adversarial.loss).check(config.adversarial, where.pixels, len(class_names(config)))
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
@@ -58,24 +62,30 @@ class AdversarialStage(Stage):
         return self.config.adversarial.steps
 
     def disk(self) -> int:
-        return 2 * student_bytes(self.config, self.total())  # the heads, and the best weights
+        own = 2 * student_bytes(self.config, self.total())  # the heads, and the best weights
+        return own + len(caption_prompts(self.config) or ()) * embedding_bytes(self.config)
 
     def run(self, work: Work) -> None:
         Trainer(self.objective(work), work).run()
 
     def objective(self, work: Work) -> FineTuning:
         config, inputs, ranks = self.config, work.inputs, work.ranks
-        student, store = load_model(config, inputs["distill"]), TrajectoryStore.open(inputs["generate"].folder)
+        cache = Cache(self.job.workdir)
+        taught, captions = (prepared(table(config, cache), work) for table in (training_table, caption_table))
+        prompts = JoinedPrompts(taught, captions) if taught and captions else taught
+        student, store = load_model(config, inputs["distill"], prompts), TrajectoryStore.open(inputs["generate"].folder)
         if student.autoencoder is not None:
             student.autoencoder.to(ranks.device, ranks.dtype)
         data: Examples = TeacherSamples(
             store, range(held_out_count(config), config.generate.count), student.autoencoder
         )
         if "prepare" in inputs:
-            data = RealData(inputs["prepare"], config.data.flip, len(student.classes))
-        teacher = cache(lambda: load_teacher(config, inputs["teacher"]).to(ranks.device, ranks.dtype))
+            data = RealData(inputs["prepare"], config.data.flip, len(student.classes), len(taught) if taught else None)
+        teacher = functools.cache(
+            lambda: load_teacher(config, inputs["teacher"], prompts).to(ranks.device, ranks.dtype)
+        )
         setup = Setup(config.adversarial, student, teacher, data, store, config.generate.count, config.seed, ranks)
         return FineTuning(setup, config)
 
     def summary(self, artifact: Artifact) -> str:
-        return f"The student is {artifact.folder}"
+        return "\n".join([f"The student is {artifact.folder}", *cut_notes(artifact)])

@@ -13,6 +13,7 @@ from ...models.files.weights import file_digest, read_weights
 from ...models.model import Model, student_schedule
 from ...models.networks.plugin import SETTING
 from ...models.teachers.patchwise import PatchwiseTeacher
+from ...models.text.encoders import TextEncoders
 from ...storage.artifacts import Artifact
 from ...storage.documents import content_hash
 from ...storage.trajectories import TrajectoryStore
@@ -21,8 +22,9 @@ from ..errors import PipelineError
 from ..fitted_student import MIN_TRAJECTORIES, cached_fit, fitted_student, kept_guidance, trajectory_settings
 from ..geometry import outside_teacher, student_design
 from ..metrics.cache import Cache
+from ..prompts.tables import prepared, training_table
 from ..stage import Inputs, Stage, Work, dotted
-from ..stage_models import class_names, describe_anew, load_teacher, student_bytes, student_network
+from ..stage_models import class_names, describe_anew, load_teacher, student_bytes, student_network, with_prompts
 from ..training.objectives.regression import Regression, held_out_count
 from ..training.seeding import seeded
 from ..training.trainer import Trainer
@@ -110,14 +112,16 @@ class DistillStage(Stage):
 
     def _fitted(self, work: Work) -> Model:
         config, ranks, start = self.config, work.ranks, student_design(self.config).start
+        cache = Cache.of(self.job.workdir, work.artifact)
+        prompts = prepared(training_table(config, cache), work)
         if start == "teacher":
-            cache = Cache.of(self.job.workdir, work.artifact)
             fit = ranks.broadcast(cached_fit(config, work.inputs, ranks, cache) if ranks.first else {})
             if ranks.first:
                 work.artifact.update(uses=cache.uses)
             student = fitted_student(config, work.inputs, fit)
         else:
             student = replace(Model.load(start), classes=class_names(config))
+        student = with_prompts(student, config, prompts)
         network: Any = student.network
         network.merge_lora()
         if config.student.lora_rank and self.total():
@@ -158,12 +162,18 @@ def _continues(stored: StoredModel, config: Config) -> bool:
     assert teacher and teacher.solver
     return (
         own is not None
+        and _same_encoders(stored, teacher.text)
         and own["guidance"] == kept_guidance(config)
         and stored.grid.shape == teacher.shape
         and stored.description.teacher_times == teacher.solver.times(config.generate.steps)
         and stored.description.schedule.steps == student.schedule
         and stored.description.context.own_history == student.own_history
     )
+
+
+def _same_encoders(stored: StoredModel, encoders: TextEncoders | None) -> bool:
+    own = stored.text_encoders()
+    return (own and own.fingerprint()) == (encoders and encoders.fingerprint())
 
 
 def _shapes(weights: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:

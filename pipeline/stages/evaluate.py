@@ -25,8 +25,11 @@ from ..metrics.comparison import Comparison, mean_square_error
 from ..metrics.evaluated_models import SOURCES, identity, load_evaluated, passes
 from ..metrics.image_sets import ImageSet, open_images, source_images, training_images
 from ..metrics.pretrained import Dinov2, Inception
+from ..metrics.prompted import add_prompts, prompt_settings
 from ..metrics.reference import Reference, require_enough
 from ..metrics.sampling import SamplingRun, read_samples
+from ..prompts.roles import evaluation_prompts
+from ..prompts.tables import cut_notes, evaluation_table, prepared, training_table
 from ..reporting.overview import Overview
 from ..reporting.results import COLUMNS, RESULTS, Results
 from ..sources import open_source
@@ -62,6 +65,7 @@ class EvaluateStage(Stage):
         if taken := [name for name in self.config.evaluate.others if name.casefold() in self.models()]:
             raise PipelineError(f"The name {taken[0]!r} in evaluate.others is taken by another row. Change it.")
         teacher_guidance(self.config)
+        prompt_settings(self.config, evaluation_prompts(self.config))
         for images in self._others():
             require_enough(f"evaluate.others.{images.name}", images.count)
         reference, pretrained = self._reference(), self.pretrained()
@@ -77,6 +81,7 @@ class EvaluateStage(Stage):
             "others": {images.name: images.fingerprint for images in self._others()},
             "features": pretrained.fingerprint if pretrained else f"classifier, recipe {RECIPE}",
             "reference": reference and reference.fingerprint,
+            **prompt_settings(self.config, evaluation_prompts(self.config)),
         }
         limit = self.config.evaluate.training_images
         own["training_images"] = limit if reference is None and limit != TRAINING_REFERENCE else None
@@ -107,6 +112,9 @@ class EvaluateStage(Stage):
     def run(self, work: Work) -> None:
         config, ranks, samples = self.config, work.ranks, self.config.evaluate.samples
         cache = Cache.of(self.job.workdir, work.artifact)
+        prompts = prepared(evaluation_table(config, cache), work)
+        if "generate" in work.inputs:  # the baselines are chosen on those
+            prepared(training_table(config, cache), work)
         training = training_images(work.inputs["prepare"]) if "prepare" in work.inputs else None
         reference = self._reference()
         if self.against_teacher():
@@ -139,6 +147,9 @@ class EvaluateStage(Stage):
                     row.metrics["teacher_error"] = mean_square_error(images, taught)
                 work.artifact.update(done=samples * len(sets), uses=cache.uses)
         if comparison:
+            if prompts:
+                add_prompts(comparison, sets, prompts.prompts, config)
+                comparison.notes += cut_notes(work.artifact)
             for images in self._others():
                 comparison.add(images)
             for name in (name for name in models if name in ("regression", "adversarial")):
@@ -204,6 +215,7 @@ class EvaluateStage(Stage):
     ) -> tuple[SamplingRun, ImageSet]:
         config, settings = self.config, self.config.evaluate
         key = {**identity(name, config, work.inputs), "seed": config.seed, "noise": offset}
+        key |= {"prompts": prompts.digest} if (prompts := evaluation_prompts(config)) else {}
         artifact = cache.artifact("samples", key)
         if work.ranks.first:
             work.artifact.update(uses=cache.uses)  # already now, so that cleaning spares an interrupted run

@@ -19,6 +19,9 @@ from ...storage.trajectories import Layout, TrajectoryStore
 from ..errors import PipelineError
 from ..geometry import outside_teacher, space, student_design, teacher_guidance, uneven_steps
 from ..lookup import origin
+from ..metrics.cache import Cache
+from ..prompts.roles import training_prompts
+from ..prompts.tables import cut_notes, embedding_bytes, prepared, training_table
 from ..reporting.pictures import optional_picture, picture_grid
 from ..reporting.progress import Progress, progress
 from ..stage import Inputs, Stage, Work, content
@@ -40,6 +43,7 @@ class GenerateStage(Stage):
 
     def check(self) -> None:
         teacher_guidance(self.config)
+        training_prompts(self.config)
         student_design(self.config)  # days of trajectories are no use to a student that cannot be built
         if (facts := outside_teacher(self.config)) and facts.solver:
             facts.solver.times(self.config.generate.steps)
@@ -65,6 +69,7 @@ class GenerateStage(Stage):
             "seed": self.config.seed,
             "teacher": content(inputs["teacher"]),
             "generate.steps": generate.steps,
+            "generate.prompts": prompts.digest if (prompts := training_prompts(self.config)) else None,
             "generate.calls": fitted_calls(self.config),
             "exact trajectories": exact_count(self.config),
             "generate.guidance": teacher_guidance(self.config),
@@ -78,7 +83,8 @@ class GenerateStage(Stage):
         return self.config.generate.count
 
     def disk(self) -> int:
-        return self.total() * (self._bytes() + (3200 if self.config.generate.format == "webdataset" else 16))
+        embedded = min(self.total(), len(training_prompts(self.config) or ())) * embedding_bytes(self.config)
+        return embedded + self.total() * (self._bytes() + (3200 if self.config.generate.format == "webdataset" else 16))
 
     def finished(self, artifact: Artifact) -> bool:
         manifest = artifact.manifest()
@@ -106,7 +112,7 @@ class GenerateStage(Stage):
 
     def run(self, work: Work) -> None:
         generate, ranks, count = self.config.generate, work.ranks, self.total()
-        teacher = load_teacher(self.config, work.inputs["teacher"]).to(ranks.device, ranks.dtype)
+        teacher = self.teacher(work)
         times = tuple(teacher.times(generate.steps)[state] for state in stored_states(self.config))
         layout = Layout(teacher.shape, stored_states(self.config), times, generate.shard_size, generate.format)
         store = TrajectoryStore.create(work.artifact.folder, layout, count)
@@ -132,11 +138,15 @@ class GenerateStage(Stage):
             with optional_picture(self.name):
                 self._show(teacher, store, work)
 
+    def teacher(self, work: Work) -> Teacher:
+        prompts = prepared(training_table(self.config, Cache(self.job.workdir)), work)
+        return load_teacher(self.config, work.inputs["teacher"], prompts).to(work.ranks.device, work.ranks.dtype)
+
     def summary(self, artifact: Artifact) -> str:
         text = f"{self.total():,} trajectories are in {artifact.folder}"
         if fit := artifact.info.get(FIT):
             text += f"\nAfter the first {exact_count(self.config):,} they took {_described(fit)}."
-        return text
+        return "\n".join([text, *cut_notes(artifact)])
 
     def _maker(self, teacher: Teacher, device: torch.device) -> TrajectoryMaker:
         return TrajectoryMaker(self.config, teacher, device)

@@ -74,7 +74,7 @@ class PrepareStage(Stage):
         return {
             "data.source": self.source.fingerprint,
             "images": len(self.source),
-            "classes": len(self.source.classes),
+            "classes": len(self._classes()),
             "data.channels": channels,
             "data.size": height if height == width else [height, width],
             "data.pad": data.pad,
@@ -89,7 +89,7 @@ class PrepareStage(Stage):
         return manifest.settings | {"classes": len(ImageStore.open(folder).layout.classes)}
 
     def refresh(self, artifact: Artifact) -> None:
-        ImageStore.open(artifact.folder).rename(self.source.classes)
+        ImageStore.open(artifact.folder).rename(self._classes())
 
     def total(self) -> int:
         return len(self.source)
@@ -105,7 +105,7 @@ class PrepareStage(Stage):
     def run(self, work: Work) -> None:
         ranks, source, space = work.ranks, self.source, geometry.space(self.config)
         size, count = self.config.data.shard_size, len(source)
-        layout = ImageLayout(space.image_shape, space.shape if space.autoencoder else None, source.classes, size)
+        layout = ImageLayout(space.image_shape, space.shape if space.autoencoder else None, self._classes(), size)
         if len(set(ranks.gather(source.fingerprint))) > 1:
             raise PipelineError(f"The processes see different files in {source.name}. Give them all the same copy.")
         store = ImageStore.create(work.artifact.folder, layout, count)
@@ -129,12 +129,16 @@ class PrepareStage(Stage):
         classes, skipped = len(store.layout.classes), store.skipped()
         present = np.count_nonzero(np.bincount(self.source.labels))
         share = f"{classes:,}" if present == classes else f"{present:,} of {classes:,}"
-        text = f"{len(store):,} images " + (f"in {share} classes." if classes > 1 else "without classes.")
+        labels = f"with {present:,} distinct captions." if self.source.captions else "without classes."
+        text = f"{len(store):,} images " + (f"in {share} classes." if classes > 1 else labels)
         text += f" They are stored as {geometry.describe_images(store.layout.image_shape)}."
         if skipped:
             more = f"; and {len(skipped) - 5:,} more" if skipped[5:] else ""
             text += f" {len(skipped):,} could not be read: {'; '.join(skipped[:5])}{more}."
         return text
+
+    def _classes(self) -> tuple[str, ...]:
+        return () if self.source.captions else self.source.classes
 
     def _write(self, store: ImageStore, shard: int, batches: Iterator[Batch], autoencoder: Autoencoder | None) -> None:
         keeps_pixels = autoencoder is None or shard * store.layout.shard_size < IMAGES_BESIDE_LATENTS
@@ -153,12 +157,13 @@ class PrepareStage(Stage):
             raise PipelineError(f"No image in {self.source.name} can be read, such as {store.skipped()[0]}.")
         counts: dict[str, Any] = {"images": len(store), "skipped": len(store.skipped())}
         work.tracker.metrics(counts)
-        labels, columns = grid_labels(len(store.layout.classes), store.layout.image_shape[-1])
+        labels, columns = grid_labels(len(self.source.classes), store.layout.image_shape[-1])
         if shown := min(len(labels), store.image_count):
             images, own = store.read_images(np.arange(shown))
             with optional_picture(self.name):
-                names = captions(own, store.layout.classes)
-                work.tracker.image("real", picture_grid(torch.from_numpy(images), columns, names))
+                texts = self.source.captions
+                names = [texts[label] for label in own] if texts else captions(own, store.layout.classes)
+                work.tracker.image("real", picture_grid(torch.from_numpy(images), columns, names, bool(texts)))
         # Not the shards' bytes: latents differ in their last bits between devices, so remaking one damaged shard
         # would disown everything trained on the store.
         made_from = {key: value for key, value in origin(self, work.artifact).items() if key != "data.shard_size"}

@@ -81,7 +81,7 @@ def _probes(cell: Cell) -> dict[str, list[float]]:
         model = cell_model(cell)
         assert model is not None
         noise = starting_noise("evaluate", config.seed, range(CONTEXTS * REPEATS), model.grid.shape)
-        labels = balanced_labels(range(CONTEXTS), len(model.classes))
+        labels = balanced_labels(range(CONTEXTS), model.label_count)
         return probe(model, labels, noise.unflatten(0, (CONTEXTS, REPEATS)), config.evaluate.batch_size)._asdict()
 
     key = identity(cell.model, config, standings(cell.job)["evaluate"].inputs)

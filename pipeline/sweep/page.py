@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from ..metrics.evaluated_models import STUDENTS
 from ..reporting.animation import denoising
 from ..reporting.overview import Overview, meanings
-from ..reporting.pictures import grid_labels
+from ..reporting.pictures import preview_labels
 from ..reporting.plots import PlotEntry, add_legend, narrow_figure, png, quality_against_time
 from ..reporting.results import PLOT
 from .cell_results import cell_model
@@ -76,7 +76,7 @@ def _animation(summary: Summary) -> tuple[str, bytes] | None:
     model = cell_model(best.cells[0]) if best else None
     if best is None or model is None:
         return None
-    labels, columns = grid_labels(len(model.classes), model.image_size)
+    labels, columns = preview_labels(model)
     return best.row.name, denoising(model, labels[: 2 * columns], columns=columns)
 
 

@@ -25,7 +25,7 @@ class PyfuncModel:
         self.model = model
 
     def predict(self, labels: Any, params: dict[str, Any] | None = None) -> np.ndarray | list[str]:
-        """One image for each class number or name: uint8, (N, C, H, W), or with `format="png"` PNG files in base64."""
+        """One image for each label or prompt: uint8, (N, C, H, W), or with `format="png"` PNG files in base64."""
         seed, form = (params or {}).get("seed", NO_SEED), (params or {}).get("format", "array").lower()
         asked = np.asarray(labels, object).ravel().tolist()
         try:

@@ -29,8 +29,10 @@ class Examples(ABC):
 
 
 class RealData(Examples):
-    def __init__(self, artifact: Artifact, flip: bool, classes: int) -> None:
+    def __init__(self, artifact: Artifact, flip: bool, classes: int, first_caption: int | None = None) -> None:
+        """For a text-conditioned model, `first_caption` is where the images' captions start among its prompts."""
         self.store, self.flip, self.classes = ImageStore.open(artifact.folder), flip, classes
+        self.first_caption = first_caption
         self.pictured = self.store.image_count
 
     def __len__(self) -> int:
@@ -44,6 +46,8 @@ class RealData(Examples):
             states = torch.from_numpy(
                 views[np.arange(len(indices)), self._flips(indices, mirrored).astype(int)]
             ).float()
+        if self.first_caption is not None:
+            return states, torch.from_numpy(labels + self.first_caption)
         return states, torch.from_numpy(labels if self.classes > 1 else np.zeros_like(labels))
 
     def pixels(self, indices: np.ndarray, mirrored: np.ndarray | None = None) -> Tensor:

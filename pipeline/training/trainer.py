@@ -18,7 +18,7 @@ from ..checkpoint_model import AVERAGE, CheckpointPath, store_shared_parts
 from ..config.method import Training
 from ..errors import PipelineError
 from ..lookup import ATTEMPT
-from ..reporting.pictures import captions, grid_labels, optional_picture, picture_grid
+from ..reporting.pictures import optional_picture, preview
 from ..reporting.progress import progress
 from ..stage import Work
 from ..stopping import stop_requests
@@ -145,9 +145,7 @@ class Trainer:
         with optional_picture(self.name), self.ranks.autocast():
             if model.autoencoder is not None:
                 model.autoencoder.to(self.ranks.device)
-            labels, columns = grid_labels(len(model.classes), model.image_size)
-            grid = picture_grid(model.sample(labels), columns, captions(labels, model.classes))
-            self.tracker.image("samples", grid, self.done)
+            self.tracker.image("samples", preview(model), self.done)
 
     def _best_step(self) -> int:
         name = self.objective.score

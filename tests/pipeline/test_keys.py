@@ -69,6 +69,9 @@ OTHER_VALUES = {
     "data.labelled": [False],
     "data.class_names": [["cat", "dog", "owl"], ["kitten", "puppy"]],
     "data.label_column": [None],  # the tests of the sources have tables
+    "data.captions": [False],  # this and the prompts are for a text-to-image teacher: see test_text_to_image.py
+    **{f"{section}.{key}": [None] for section in ("generate", "evaluate") for key in ("prompts", "prompt_column")},
+    "evaluate.clip": [None],
     "data.limit": [12, 1000],
     "data.shard_size": [5],
     "teacher.source": ["{home}/teacher"],

@@ -1,0 +1,22 @@
+# The pipeline that tinted_fashion.py trains, distilled into 4 calls, and evaluated on pairings that it never trains on.
+teacher:
+  source: teachers/tinted/pipeline
+generate:
+  prompts: teachers/tinted/prompts.txt
+  count: 768
+  guidance: 3
+  shard_size: 128
+  batch_size: 128
+distill:
+  steps: 300
+  batch_size: 16
+  lr: 2e-4
+  decay_steps: 300
+  held_out: 64
+evaluate:
+  prompts: teachers/tinted/unseen.txt
+  reference: teachers/tinted/unseen
+  features: classifier
+  samples: 720
+  batch_size: 120
+  save_samples: true

@@ -1,0 +1,179 @@
+"""Prompts' embeddings, made once and kept in the work directory, so that training needs no text encoder."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...models.text.condition import described_cuts
+from ...models.text.embeddings import EmbeddingLayout
+from ...models.text.encoders import TextEncoders
+from ...storage.artifacts import Artifact
+from ...storage.leases import backing_off
+from ...storage.trajectories import Layout, TrajectoryStore
+from ..config.schema import Config
+from ..geometry import text_encoders
+from ..metrics.cache import Cache
+from ..ranks import Ranks
+from ..reporting.progress import progress
+from ..stage import Work
+from .roles import PromptSet, caption_prompts, evaluation_prompts, training_prompts
+
+log = logging.getLogger(__name__)
+
+BATCH = 32
+SHARD_BYTES, SHARD_ROWS = 2**28, 4096
+CUT = "cut short"
+"""The entry of the manifest's info that counts the prompts which are longer than an encoder reads."""
+
+
+class EmbeddedPrompts:
+    """The first `count` of some prompts. A row is stored as a trajectory of one state is, in float16."""
+
+    def __init__(self, prompts: PromptSet, count: int, encoders: TextEncoders, cache: Cache) -> None:
+        self.prompts, self.count, self.encoders, self.cache = prompts, min(count, len(prompts)), encoders, cache
+        self._key = {"encoders": encoders.fingerprint()}
+        self.artifact = cache.artifact("embeddings", self._key | {"prompts": prompts.digest}, lasting=True)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def prompt(self, label: int) -> str:
+        return self.prompts.texts[label]
+
+    @cached_property
+    def layout(self) -> EmbeddingLayout:
+        tensors = self.cache.tensors("embedding layout", self._key, lambda: self.encoders.layout.tensors, lasting=True)
+        return EmbeddingLayout(tensors)
+
+    def embeddings(self, labels: Sequence[int]) -> Tensor:
+        return torch.from_numpy(self._store.read(np.array(labels))[0]).flatten(1).float()
+
+    def prepare(self, ranks: Ranks) -> str | None:
+        """All ranks encode what is missing, and drop the encoders. Returns a note on prompts that are cut short."""
+        self.encoders.place(ranks.device, ranks.dtype)
+        finished = ranks.broadcast(ranks.first and self._finished())
+        with self.artifact.working(self.count, shared=True) if ranks.first and not finished else nullcontext():
+            ranks.wait()
+            if not finished:
+                self._encode(ranks)
+            ranks.wait()
+            if ranks.first and not finished:
+                self.artifact.finish()
+        note = self._note() if ranks.first else None
+        self.encoders.unload()
+        return note
+
+    @cached_property
+    def _store(self) -> TrajectoryStore:
+        return TrajectoryStore.open(self.artifact.folder)
+
+    def _finished(self) -> bool:
+        return self.artifact.complete and not self._store.missing(self.count)
+
+    def _encode(self, ranks: Ranks) -> None:
+        width = self.layout.width
+        rows_a_shard = max(BATCH, min(SHARD_ROWS, SHARD_BYTES // (2 * width)))
+        store = TrajectoryStore.create(
+            self.artifact.folder, Layout((1, 1, width), (0,), (0,), rows_a_shard), self.count
+        )
+        with progress(self.prompts.name, self.count, store.done(self.count), ranks.first) as bar:
+            for _ in backing_off():  # shards that others hold are looked at again, since their holder may die
+                if not (missing := store.missing(self.count)):
+                    break
+                offset = ranks.share(len(missing)).start
+                for shard in missing[offset:] + missing[:offset]:
+                    with self.artifact.claim(shard) as ours:
+                        rows = store.rows(shard, self.count) if ours else range(0)
+                        found = np.empty((len(rows), 1, 1, 1, width), np.float32)
+                        for start in range(0, len(rows), BATCH):
+                            texts = [*map(self.prompt, rows[start : start + BATCH])]
+                            found[start : start + BATCH, 0, 0, 0] = self.encoders.encode(texts, self.layout).cpu()
+                            bar.advance(len(texts))
+                        store.write(shard, rows, found, np.array(rows, np.int64))
+
+    def _note(self) -> str | None:
+        layout, known = self.layout, self.artifact.info.get(CUT, {})
+        if known.get("of") != self.count:
+            cut = Counter[int]()
+            for start in range(0, self.count, SHARD_ROWS):
+                texts = [*map(self.prompt, range(start, min(start + SHARD_ROWS, self.count)))]
+                cut.update(self.encoders.cut_short(texts, layout))
+            self.artifact.update(None, **{CUT: (known := {"of": self.count, "at": sorted(cut.items())})})
+        return described_cuts(dict(known["at"]), self.count, self.prompts.name) if known["at"] else None
+
+
+class JoinedPrompts:
+    """Two tables as one. The second's labels follow the first's."""
+
+    def __init__(self, first: EmbeddedPrompts, second: EmbeddedPrompts) -> None:
+        self.first, self.second = first, second
+
+    def __len__(self) -> int:
+        return len(self.first) + len(self.second)
+
+    @property
+    def layout(self) -> EmbeddingLayout:
+        return self.first.layout
+
+    def prompt(self, label: int) -> str:
+        return self.first.prompt(label) if label < len(self.first) else self.second.prompt(label - len(self.first))
+
+    def embeddings(self, labels: Sequence[int]) -> Tensor:
+        places, rows = torch.tensor(labels), torch.empty(len(labels), self.layout.width)
+        for table, own in (self.first, places), (self.second, places - len(self.first)):
+            if (within := (own >= 0) & (own < len(table))).any():
+                rows[within] = table.embeddings(own[within].tolist())
+        return rows
+
+
+def training_table(config: Config, cache: Cache) -> EmbeddedPrompts | None:
+    """What the trajectories' labels index. This and the next are None for a teacher that takes no text."""
+    return _table(config, training_prompts(config), config.generate.count, cache)
+
+
+def evaluation_table(config: Config, cache: Cache) -> EmbeddedPrompts | None:
+    return _table(config, evaluation_prompts(config), config.evaluate.samples, cache)
+
+
+def caption_table(config: Config, cache: Cache) -> EmbeddedPrompts | None:
+    """What the real images' labels index."""
+    captions = caption_prompts(config)
+    return _table(config, captions, len(captions or ()), cache)
+
+
+def _table(config: Config, prompts: PromptSet | None, count: int, cache: Cache) -> EmbeddedPrompts | None:
+    encoders = text_encoders(config)
+    return EmbeddedPrompts(prompts, count, encoders, cache) if prompts and encoders else None
+
+
+def prepared(table: EmbeddedPrompts | None, work: Work) -> EmbeddedPrompts | None:
+    """The table, once it is whole. Every rank of the stage calls it, before a network takes the memory."""
+    if table is not None:
+        _record_uses(table, work)  # already now, so that cleaning spares an interrupted run's
+        if note := table.prepare(work.ranks):
+            log.warning("%s: %s", work.artifact.stage, note)
+            work.artifact.update(None, **{f"{table.prompts.name} {CUT}": note})
+        _record_uses(table, work)
+    return table
+
+
+def embedding_bytes(config: Config) -> int:
+    """About what one prompt takes, from the configs alone."""
+    encoders = text_encoders(config)
+    return 0 if encoders is None else 2 * encoders.design.embedding_values()
+
+
+def cut_notes(artifact: Artifact) -> list[str]:
+    """What a stage's summary says of prompts that were cut short."""
+    return [note for name, note in artifact.info.items() if name.endswith(CUT)]
+
+
+def _record_uses(table: EmbeddedPrompts, work: Work) -> None:
+    if work.ranks.first:
+        work.artifact.update(uses=table.cache.uses)
