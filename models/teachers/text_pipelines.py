@@ -88,7 +88,11 @@ def _whole(component: Component) -> dict[str, Any]:
 
 def _check_options(design: PipelineDesign) -> None:
     known = [name for name in OPTIONS if name in design.parameters and (design.doubles or name != "negative_prompt")]
-    kinds = {"negative_prompt": [str], "use_resolution_binning": [bool], "guidance_rescale": [int, float]}
+    kinds: dict[str, list[type]] = {
+        "negative_prompt": [str],
+        "use_resolution_binning": [bool],
+        "guidance_rescale": [int, float],
+    }
     for name, value in design.options.items():
         if name not in known:
             raise ModelError(f"This teacher has no option {name}. It takes variant, {', '.join(known)}.")

@@ -60,7 +60,7 @@ class ClipScore:
             from transformers import CLIPProcessor
 
             try:
-                processor = CLIPProcessor.from_pretrained(self.folder)
+                processor: Any = CLIPProcessor.from_pretrained(self.folder)
             except (OSError, ValueError) as error:
                 raise ModelError(f"{self.folder} lacks its tokenizer or image processor. Download it again.") from error
         model = load_pretrained(self.folder)

@@ -158,7 +158,7 @@ class GenerateStage(Stage):
             with in_turn(artifact.folder, FIT):
                 if FIT not in artifact.info:
                     artifact.update(None, **{FIT: maker.fit()})
-        fit = work.ranks.broadcast(artifact.info[FIT] if work.ranks.first else {})
+        fit: dict[str, Any] = work.ranks.broadcast(artifact.info[FIT] if work.ranks.first else {})
         work.tracker.metrics({"fit_error": fit["error"]})
         if fit["error"] > tolerance:
             raise PipelineError(

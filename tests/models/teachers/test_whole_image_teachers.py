@@ -133,7 +133,9 @@ def test_a_unet_with_classes_samples_them_without_guidance(tmp_path):
 def test_states_lie_on_the_straight_flow_when_the_data_is_one_point(ddpm, monkeypatch):
     teacher = open_teacher(ddpm, {})
     signal, data, noise = DDIMScheduler().alphas_cumprod, 0.4, noise_for(teacher)
-    monkeypatch.setattr(teacher, "denoiser", lambda x, t, *_: (x - signal[t] ** 0.5 * data) / (1 - signal[t]) ** 0.5)
+    monkeypatch.setattr(
+        teacher.denoiser, "forward", lambda x, t, *_: (x - signal[t] ** 0.5 * data) / (1 - signal[t]) ** 0.5
+    )
     keep = [0, 1, 10, 25, 49, 50]
     states, times = teacher.trajectories(noise, UNLABELLED, 50, 1.0, keep), teacher.times(50)
     assert (len(times), times[0], times[-1]) == (51, 1, 0) and all(a > b for a, b in pairwise(times))
