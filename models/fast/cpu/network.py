@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 AMX_WIDTH = 256
 """From this width on, a CPU with AMX is left to oneDNN, which uses those units."""
 
-PART_VALUES, LEAST_SAMPLES = 2**18, 16
+PART_VALUES, LEAST_SAMPLES = 2**17, 16
 """Tokens × width that a thread samples at once, and the samples that it takes to pay for reading large weights."""
 
 
