@@ -79,5 +79,8 @@ def test_no_fine_tuning_loss_waits(assert_no_waits, trained, perceptual, monkeyp
 @pytest.mark.parametrize("kind", ["latent DiT, DPM-Solver++", "v, Euler, null class"])
 def test_the_teachers_own_network_does_not_wait(assert_no_waits, tmp_path, kind):
     teacher = f"teacher.source={KINDS[kind]().save(tmp_path / 'teacher')}"
-    small = "generate={count: 8, steps: 3, schedules: [], calls: null}", "student={schedule: 2, lora_rank: 2}"
+    small = (
+        "generate={count: 8, steps: 3, schedules: [], calls: null, guidance: 1}",
+        "student={schedule: 2, lora_rank: 2}",
+    )
     assert_no_waits("distill", tmp_path / "work", teacher, "data={source: null, size: null, channels: null}", *small)
