@@ -52,7 +52,7 @@ class EmbeddedPrompts:
         return EmbeddingLayout(tensors)
 
     def embeddings(self, labels: Sequence[int]) -> Tensor:
-        return torch.from_numpy(self._store.read(np.array(labels))[0]).flatten(1).float()
+        return torch.from_numpy(self._store.read(np.array(labels, np.int64))[0]).flatten(1).float()
 
     def prepare(self, ranks: Ranks) -> str | None:
         """All ranks encode what is missing, and drop the encoders. Returns a note on prompts that are cut short."""
@@ -125,7 +125,7 @@ class JoinedPrompts:
         return self.first.prompt(label) if label < len(self.first) else self.second.prompt(label - len(self.first))
 
     def embeddings(self, labels: Sequence[int]) -> Tensor:
-        places, rows = torch.tensor(labels), torch.empty(len(labels), self.layout.width)
+        places, rows = torch.tensor(labels, dtype=torch.long), torch.empty(len(labels), self.layout.width)
         for table, own in (self.first, places), (self.second, places - len(self.first)):
             if (within := (own >= 0) & (own < len(table))).any():
                 rows[within] = table.embeddings(own[within].tolist())

@@ -74,7 +74,8 @@ class Regression(Objective):
 
     def _read(self, indices: np.ndarray) -> Batch:
         states, labels = self.store.read(indices)
-        return {"states": torch.from_numpy(states), "labels": torch.from_numpy(labels)}
+        text, own = self.network.text_condition, torch.from_numpy(labels)
+        return {"states": torch.from_numpy(states), "labels": text.of_labels(own) if text else own}
 
     def _trajectory(self, batch: Batch, schedule: Schedule) -> Trajectory:
         states = self.model.grid.split(batch["states"].float())  # (batch, state, patch, token, channel)
