@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 MEASURED, FITTED = 64, 192
 """The first trajectories, which measure a fit's error, and those after them that it is fitted to."""
+OUTLIERS = 4
+"""Of the measured ones. A path between two images ends at either on the least change, and would decide the mean."""
 
 
 def stored_states(config: Config) -> tuple[int, ...]:
@@ -78,10 +80,11 @@ class TrajectoryMaker:
         self._fitted = path, (weights := path.fit(examples()))
         exact = torch.cat([states[:, -1] for states in self._made.values()])[:MEASURED]
         own = torch.cat([self._followed(rows)[:, -1] for rows in self.batches(range(MEASURED))])
-        error = (own - exact).square().mean() / exact.var(0).mean().clamp_min(1e-6)
-        if not error.isfinite():
+        errors = (own - exact).square().flatten(1).mean(1) / exact.var(0).mean().clamp_min(1e-6)
+        if not errors.isfinite().all():
             raise PipelineError("The teacher's trajectories are not finite. Set compute.precision=float32.")
-        return {"calls": path.calls, "weights": [patch.tolist() for patch in weights], "error": float(error)}
+        means = {"error": float(errors.sort().values[:-OUTLIERS].mean()), "error_with_outliers": float(errors.mean())}
+        return {"calls": path.calls, "weights": [patch.tolist() for patch in weights], **means}
 
     def use(self, record: dict[str, Any]) -> None:
         weights = [torch.tensor(patch, device=self.device) for patch in record["weights"]]

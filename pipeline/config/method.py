@@ -115,7 +115,7 @@ class Generate(Section):
     prompt_column: str | None = Field(None, min_length=1, description="Its column of prompts, if it is a table")
     steps: StepCount = Field(50, description="The teacher's steps (for each patch, if it has patches)")
     calls: StepCount | None = Field(None, description="Follow the teacher's path with this many fitted steps instead")
-    tolerance: Real = Field(0.005, gt=0, description="Their largest error, as a share of the results' variance")
+    tolerance: Real = Field(0.002, gt=0, description="Their largest error, as a share of the results' variance")
     guidance: Annotated[tuple[Annotated[Real, Field(ge=0, le=100)], ...], BeforeValidator(listed)] = Field(
         (2.3,), min_length=1, description="One weight, or one a patch. 1 is no guidance"
     )

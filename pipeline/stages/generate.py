@@ -26,7 +26,7 @@ from ..reporting.pictures import optional_picture, picture_grid
 from ..reporting.progress import Progress, progress
 from ..stage import Inputs, Stage, Work, content
 from ..stage_models import load_teacher
-from ..trajectory_maker import MEASURED, TrajectoryMaker, exact_count, fitted_calls, stored_states
+from ..trajectory_maker import MEASURED, OUTLIERS, TrajectoryMaker, exact_count, fitted_calls, stored_states
 
 MAX_SHARD_BYTES = 2 * 2**30
 MAX_SHARDS = 100_000
@@ -159,11 +159,11 @@ class GenerateStage(Stage):
                 if FIT not in artifact.info:
                     artifact.update(None, **{FIT: maker.fit()})
         fit: dict[str, Any] = work.ranks.broadcast(artifact.info[FIT] if work.ranks.first else {})
-        work.tracker.metrics({"fit_error": fit["error"]})
+        work.tracker.metrics({f"fit_{name}": fit[name] for name in ("error", "error_with_outliers")})
         if fit["error"] > tolerance:
             raise PipelineError(
-                f"On {MEASURED} exact trajectories, this teacher's path cannot be followed in {_described(fit)}, "
-                f"over the generate.tolerance of {tolerance:g}. Raise generate.calls, or set it to null for exact "
+                f"This teacher's path cannot be followed in {_described(fit)}. "
+                f"generate.tolerance is {tolerance:g}. Raise generate.calls, or set it to null for exact "
                 "steps. If your student's own error is far larger, raise generate.tolerance."
             )
         return fit
@@ -227,7 +227,10 @@ class GenerateStage(Stage):
 
 
 def _described(fit: dict[str, Any]) -> str:
-    return f"{len(fit['calls'])} fitted steps, whose error is {fit['error']:.2g} of the results' variance"
+    return (
+        f"{len(fit['calls'])} fitted steps, whose error is {fit['error']:.2g} of the results' variance "
+        f"({fit['error_with_outliers']:.2g} with the {OUTLIERS} worst of {MEASURED} trajectories)"
+    )
 
 
 def _settle(writing: Future[None] | None) -> None:

@@ -93,7 +93,7 @@ def test_fitted_steps_follow_the_teacher_and_the_held_out_trajectories_stay_exac
     error = (
         np.square(fitted[256:, -1].astype(float) - exact[256:, -1]).mean() / exact[:, -1].astype(float).var(0).mean()
     )
-    recorded = Manifest.read(Folder(outcome.path)).info["fit"]["error"]
+    recorded = Manifest.read(Folder(outcome.path)).info["fit"]["error_with_outliers"]
     assert error == pytest.approx(recorded, rel=0.3, abs=1e-6) and f"{recorded:.2g}" in outcome.summary
     _, more = stored(stripes(tmp_path, "generate.calls=3", "distill.held_out=300"))
     assert np.array_equal(more[:300], exact[:300])
