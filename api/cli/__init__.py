@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 
 import typer
 
@@ -23,6 +24,7 @@ for group in (config_commands, run_commands, workdir, model_commands):
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"  # without a line of our source
     try:
         with console_logging():
             app(prog_name="xyzflow")

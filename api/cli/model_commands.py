@@ -22,6 +22,7 @@ def sample(
     prompt: Annotated[
         list[str] | None, Option(metavar="TEXT", help="For a text-to-image model. Repeat it for several.")
     ] = None,
+    prompts: Annotated[str | None, Option(metavar="FILE", help="More prompts, as in generate.prompts.")] = None,
     seed: int = 0,
     repeat: Annotated[int, Option(min=1, max=1000, help="Images for each label or prompt.")] = 1,
     count: Annotated[int | None, Option(min=1, max=10**8, help="Images in all. The labels take turns.")] = None,
@@ -37,10 +38,11 @@ def sample(
     from ..pipeline.model_source import load_for_sampling
 
     sampling.output_kind(out)
+    texts = [*(prompt or ()), *(sampling.prompts_in(prompts) if prompts else ())]
     loaded = load_for_sampling(model, trust)
     if not loaded.is_student:
         print(guidance_note(loaded, model, guidance), file=sys.stderr)
-    sampling.sample(loaded, out, labels, seed, repeat, count, guidance, prompt or ())
+    sampling.sample(loaded, out, labels, seed, repeat, count, guidance, texts)
     print(out)
 
 

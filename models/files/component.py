@@ -71,6 +71,7 @@ class Component:
         """The network, frozen and in float32. `kind` names its class in diffusers, by default the config's."""
         import diffusers
 
+        diffusers.utils.logging.disable_progress_bar()
         folder, weights = self.weights().parent, self._weights()
         try:
             module, report = getattr(diffusers, kind or self.kind).from_pretrained(

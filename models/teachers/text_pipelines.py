@@ -95,7 +95,9 @@ def _check_options(design: PipelineDesign) -> None:
     }
     for name, value in design.options.items():
         if name not in known:
-            raise ModelError(f"This teacher has no option {name}. It takes variant, {', '.join(known)}.")
+            own = {"guidance_scale": "generate.guidance", "num_inference_steps": "generate.steps"}.get(name)
+            advice = f"Set {own} instead." if own else f"It takes variant, {', '.join(known)}."
+            raise ModelError(f"This teacher has no option {name}. {advice}")
         if type(value) not in kinds.get(name, [int]) or (name not in kinds and not 1 <= value <= 16_384):
             wanted = {str: "a text", bool: "true or false", int: "a number"}[kinds[name][0]] if name in kinds else ""
             raise ModelError(f"teacher.options.{name} is {wanted or 'a whole number up to 16,384'}, not {value}.")

@@ -63,11 +63,10 @@ class TextCondition:
         if (longest := max(map(len, items))) > MAX_CHARACTERS:
             raise ModelError(f"A prompt has {longest:,} characters, over the limit of {MAX_CHARACTERS:,}. Shorten it.")
         if cut := self.encoders.cut_short(items, self.layout):
-            warnings.warn(described_cuts(cut, len(items)), stacklevel=2)
+            notes = (described_cut(len(over), len(items), "prompts", limit, over[0]) for limit, over in cut.items())
+            warnings.warn(" ".join(notes), stacklevel=2)
         return items
 
 
-def described_cuts(cut: dict[int, int], total: int, name: str = "prompts") -> str:
-    """From `TextEncoders.cut_short`."""
-    parts = " and ".join(f"{count:,} at {limit} tokens" for limit, count in sorted(cut.items()))
-    return f"Of the {name}, {total:,} in all, a text encoder cuts short {parts}, and never reads the rest."
+def described_cut(count: int, total: int, name: str, limit: int, example: str) -> str:
+    return f"A text encoder cuts {count:,} of {total:,} {name} short at {limit} tokens, such as {example[:50] + '…'!r}."

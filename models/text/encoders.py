@@ -1,5 +1,6 @@
 """A pipeline's text encoders and tokenizers. They stay on disk until a prompt is to be encoded."""
 
+import json
 import shutil
 import tempfile
 import threading
@@ -13,8 +14,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from ..errors import ModelError
-from ..files.component import CONFIG, Component
-from ..files.repository import FolderRepository, Repository
+from ..files.component import CONFIG, Component, settings
+from ..files.repository import FolderRepository, LocalRepository, Repository
 from ..files.weights import file_digest, fingerprint
 from ..quiet import quiet
 from .design import OF_TEXT, PipelineDesign, explained
@@ -42,15 +43,19 @@ class TextEncoders:
     def fingerprint(self) -> str:
         """A hash of all that determines the embeddings."""
         design, files = self.design, self._files(ENCODER, TOKENIZER)
-        settings = {name: value for name, value in design.index.items() if not isinstance(value, list)}
+        plain = {name: value for name, value in design.index.items() if not isinstance(value, list)}
         options = {name: value for name, value in design.options.items() if name in OF_TEXT}
-        return fingerprint(design.kind, settings, options, {name: file_digest(path) for name, path in files.items()})
+        contents = {name: _settings(path) if path.name == CONFIG else file_digest(path) for name, path in files.items()}
+        return fingerprint(design.kind, plain, options, contents)
 
     def save(self, folder: Path) -> None:
         """Copies every component but the network, the autoencoder and the scheduler. A safety checker is among them."""
         for name, path in self._files().items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, folder / name)
+            if path.name == CONFIG:  # transformers would load half-precision weights as such, beside a float32 network
+                (folder / name).write_text(json.dumps(_settings(path) | {"dtype": "float32"}, indent=1), "utf-8")
+            else:
+                shutil.copyfile(path, folder / name)
 
     def disk(self) -> int:
         """What `save` takes."""
@@ -70,14 +75,14 @@ class TextEncoders:
     def encode(self, prompts: Sequence[str], layout: EmbeddingLayout) -> Tensor:
         return layout.rows(self._encoded(list(prompts)))
 
-    def cut_short(self, prompts: Sequence[str], layout: EmbeddingLayout) -> dict[int, int]:
-        """For each length that a tokenizer cuts at, how many of the prompts are longer."""
+    def cut_short(self, prompts: Sequence[str], layout: EmbeddingLayout) -> dict[int, list[str]]:
+        """For each length that a tokenizer cuts at, the prompts that are longer."""
         over: dict[int, set[int]] = {}
         for name, limit in layout.limits.items():
             with _tokenizing, quiet():
                 lengths = map(len, self._tokenizers[name](list(prompts)).input_ids)
             over.setdefault(limit, set()).update(row for row, length in enumerate(lengths) if length > limit)
-        return {limit: len(rows) for limit, rows in over.items() if rows}
+        return {limit: [prompts[row] for row in sorted(rows)] for limit, rows in over.items() if rows}
 
     @torch.no_grad()
     def _encoded(self, prompts: list[str], guidance: float = 1.0) -> Encoded:
@@ -147,3 +152,9 @@ class TextEncoders:
         if (found := Component.find(self.repository, prefix := f"{self.prefix}{name}/")) is None:
             raise ModelError(f"{self.repository} is incomplete: it has no {prefix}{CONFIG}. Copy or download it again.")
         return found
+
+
+def _settings(config: Path) -> dict[str, Any]:
+    """Without the notes on how it was saved."""
+    found = settings(LocalRepository(str(config.parent)).json(config.name))
+    return {key: value for key, value in found.items() if key not in ("dtype", "torch_dtype", "transformers_version")}

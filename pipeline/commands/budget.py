@@ -85,7 +85,9 @@ def fill_budget(job: Job, timings: Timings, seconds: float, overrides: Sequence[
             f"{duration(seconds)}. Try --budget {math.ceil(1.2 * least / 60)}m."
         )
 
-    job = sized(counts)
+    asked, job = job.config.generate.steps, sized(counts)
+    if (taken := job.config.generate.steps) < asked:
+        reasons["generate.steps"] = f"The teacher takes {taken} steps in place of {asked}, to fit the budget."
     for name, estimate in estimates(job, timings).items():
         section = "data" if name == "prepare" else name
         if estimate.units or estimate.setup > 60:

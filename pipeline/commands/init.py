@@ -61,7 +61,8 @@ def init(
     header += [*comment("Change any value: `xyzflow plan` estimates the new time. To run it:"), *comment(command), ""]
     with explained("write", out):
         out.write_text("\n".join([*header, to_yaml(job.config, recipe.reasons, _unused(job.config))]), encoding="utf-8")
-    return f"{describe_plan(job, timings).text}\n\nWrote {out}. To run it: {command}"
+    plan = "\n".join(filter(None, [describe_plan(job, timings).text, recipe.reasons.get("generate.steps")]))
+    return f"{plan}\n\nWrote {out}. To run it: {command}"
 
 
 def _anywhere(source: str) -> str:

@@ -4,7 +4,7 @@ import io
 import math
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -21,12 +21,13 @@ from ...storage.folder import Folder
 from ...storage.remote import is_url
 from ..errors import PipelineError
 from ..metrics import adm
+from ..prompts.files import prompt_file, read_prompts
 from ..reporting.animation import denoising
 from ..reporting.pictures import grid_labels, model_captions, picture_grid, write_picture
 from ..reporting.progress import progress
 
 FOLDER, NPZ = "folder", "npz"
-MAX_GRID = 10_000
+MAX_GRID, MAX_PROMPTS = 10_000, 100_000
 
 
 def output_kind(out: str) -> str:
@@ -43,6 +44,13 @@ def output_kind(out: str) -> str:
     if kind not in (NPZ, "PNG", "JPEG", "WEBP", "GIF"):
         raise PipelineError(f"--out must end in .png, .jpg, .webp, .gif or .npz, or in / for a folder, unlike {out}.")
     return kind
+
+
+def prompts_in(file: str) -> list[str]:
+    prompts = list(islice(read_prompts(prompt_file(file, "--prompts"), None, "generate"), MAX_PROMPTS + 1))
+    if len(prompts) > MAX_PROMPTS:
+        raise PipelineError(f"{file} has over {MAX_PROMPTS:,} prompts, the limit for one command. Split it.")
+    return prompts
 
 
 def sample(

@@ -165,7 +165,7 @@ def _peak_memory(device: torch.device) -> int:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    logging.disable(logging.INFO)
+    logging.disable(logging.WARNING)  # they would speak of the miniature
     try:
         yield
     finally:

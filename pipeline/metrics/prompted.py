@@ -20,7 +20,7 @@ def prompt_settings(config: Config, prompts: PromptSet | None) -> dict[str, str 
 def add_prompts(comparison: Comparison, sets: list[ImageSet], prompts: PromptSet, config: Config) -> None:
     """To the rows of `sets`, whose image i shows prompt i mod their number."""
     samples, clip = config.evaluate.samples, clip_score(config.evaluate.clip)
-    comparison.prompts = [prompts.texts[number % len(prompts)] for number in range(min(SHOWN, samples))]
+    comparison.prompts = [prompts.texts[number] for number in range(min(SHOWN, samples, len(prompts)))]
     note = f"The samples show {min(samples, len(prompts)):,} {prompts.name}, which no student trained on."
     if prompts.left_out:
         note += f" Another {prompts.left_out:,} in evaluate.prompts are left out, since the training has them too."
@@ -32,7 +32,7 @@ def add_prompts(comparison: Comparison, sets: list[ImageSet], prompts: PromptSet
             f"There is no CLIP score, since the hub did not give {CLIP}. Set evaluate.clip to a copy."
         )
     for images, row in zip(sets, comparison.rows, strict=False):
-        first = torch.cat([batch for batch, _ in images.first(SHOWN).batches()])
+        first = torch.cat([batch for batch, _ in images.first(len(comparison.prompts)).batches()])
         comparison.pictures[row.name] = Samples(first, comparison.prompts, prompts=True)
         if clip:
 

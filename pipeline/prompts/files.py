@@ -48,17 +48,18 @@ def read_prompts(path: Path, column: str | None, section: str) -> Iterator[str]:
     except (PipelineError, MemoryError):
         raise
     except Exception as error:  # datasets passes on the many kinds of pandas and Arrow
-        problem = "it is not UTF-8 text" if isinstance(error, UnicodeError) else str(error).strip().rstrip(".")
-        raise PipelineError(f"Cannot read {path}: {problem}. Mend it, or save it again as UTF-8.") from None
+        if isinstance(error, UnicodeError):
+            raise PipelineError(f"Cannot read {path}: it is not UTF-8 text. Save it again as that.") from None
+        raise PipelineError(f"Cannot read {path}: {str(error).strip().rstrip('.')}. Mend it.") from None
     if not found:
         raise PipelineError(f"{path} holds no prompts. {_KINDS}")
 
 
 def _lines(path: Path) -> Iterator[str]:
     with path.open(encoding="utf-8-sig") as file:
-        for line in iter(partial(file.readline, MAX_CHARACTERS + 2), ""):
+        for number, line in enumerate(iter(partial(file.readline, MAX_CHARACTERS + 2), ""), 1):
             if len(line.rstrip("\n")) > MAX_CHARACTERS:
-                raise ValueError(f"a line has over {MAX_CHARACTERS:,} characters")
+                raise ValueError(f"line {number:,} has over {MAX_CHARACTERS:,} characters")
             yield line
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...models.text.condition import described_cuts
+from ...models.text.condition import described_cut
 from ...models.text.embeddings import EmbeddingLayout
 from ...models.text.encoders import TextEncoders
 from ...storage.artifacts import Artifact
@@ -100,12 +100,18 @@ class EmbeddedPrompts:
     def _note(self) -> str | None:
         layout, known = self.layout, self.artifact.info.get(CUT, {})
         if known.get("of") != self.count:
-            cut = Counter[int]()
+            counts, examples = Counter[int](), dict[int, str]()
             for start in range(0, self.count, SHARD_ROWS):
                 texts = [*map(self.prompt, range(start, min(start + SHARD_ROWS, self.count)))]
-                cut.update(self.encoders.cut_short(texts, layout))
-            self.artifact.update(None, **{CUT: (known := {"of": self.count, "at": sorted(cut.items())})})
-        return described_cuts(dict(known["at"]), self.count, self.prompts.name) if known["at"] else None
+                for limit, over in self.encoders.cut_short(texts, layout).items():
+                    counts[limit] += len(over)
+                    examples.setdefault(limit, over[0])
+            known = {"of": self.count, "at": [(limit, counts[limit], examples[limit]) for limit in sorted(counts)]}
+            self.artifact.update(None, **{CUT: known})
+        name = self.prompts.name
+        return (
+            " ".join(described_cut(count, self.count, name, limit, text) for limit, count, text in known["at"]) or None
+        )
 
 
 class JoinedPrompts:

@@ -6,7 +6,7 @@ from typing import Self
 
 from ...storage.folder import Folder
 from . import markdown
-from .results import PLOT, SAMPLES, Results, Row, aligned
+from .results import PLOT, SAMPLES, Results, Row, aligned, decimals
 
 SHOWN_LETTERS = 300
 MEANINGS = {
@@ -43,7 +43,7 @@ def verdict(best: Row | None, teacher: Row | None, distance: str) -> str:
 
     def score(row: Row) -> str:
         steps = f" in {row.steps} step{'s' * (row.steps > 1)}" if row.steps else ""
-        return f"{distance} {row.metrics['frechet_distance']:.2f}{steps}"
+        return f"{distance} {decimals(row.metrics['frechet_distance'])}{steps}"
 
     sentences = [f"Best{' besides the teacher' * bool(teacher)}: {best.name}, with {score(best)}."] if best else []
     return " ".join(sentences + ([f"The teacher has {score(teacher)}."] if teacher else []))
@@ -66,9 +66,12 @@ class Overview:
         best = best_of(row for row in results.rows if row is not teacher)
         pictures = {name.removesuffix(".png"): folder.read(name) for name in (SAMPLES, PLOT) if folder.exists(name)}
         notes = [results.title, *results.all_notes()]
-        return cls(
-            verdict(best, teacher, results.distance), best, teacher, results.grid(), notes, pictures, results.prompts
-        )
+        sentences = [verdict(best, teacher, results.distance)]
+        if compared := [row for row in results.rows if "teacher_error" in row.metrics]:
+            nearest = min(compared, key=lambda row: row.metrics["teacher_error"])
+            error = decimals(nearest.metrics["teacher_error"])
+            sentences.append(f"Nearest to the teacher's own images: {nearest.name}, with error {error}.")
+        return cls(" ".join(sentences), best, teacher, results.grid(), notes, pictures, results.prompts)
 
     def metrics(self) -> dict[str, float]:
         """The best row's and the teacher's distance and time, as `best_frechet_distance` and so on."""

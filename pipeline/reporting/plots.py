@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
+from ...models.quiet import quiet
 from .pictures import Samples, optional_picture, picture_grid
-from .results import PLOT, SAMPLES, Results, Row
+from .results import PLOT, SAMPLES, Results, Row, decimals
 
 MARKERS = "osD^vP"
 MAX_LEGEND = 24
@@ -51,7 +52,8 @@ def _save(figure: Callable[[], Figure], path: Path) -> None:
 
 
 def png(figure: Figure) -> bytes:
-    figure.savefig(content := io.BytesIO(), format="png")
+    with quiet():  # matplotlib warns of each letter that its font lacks
+        figure.savefig(content := io.BytesIO(), format="png")
     return content.getvalue()
 
 
@@ -97,8 +99,8 @@ def beside_prompts(results: Results, pictures: dict[str, Samples]) -> Figure:
 def _caption(row: Row, results: Results) -> str:
     seconds, error = row.metrics.get("seconds_per_image"), row.metrics.get("teacher_error")
     cost = "(floor)" if row is results.floor else f"{row.steps} steps, {seconds:.2g} s" if seconds else ""
-    quality = f"{results.distance} {row.metrics['frechet_distance']:.2f}"
-    return "\n".join(filter(None, [row.name, cost, quality, "" if error is None else f"error {error:.2f}"]))
+    quality = f"{results.distance} {decimals(row.metrics['frechet_distance'])}"
+    return "\n".join(filter(None, [row.name, cost, quality, "" if error is None else f"error {decimals(error)}"]))
 
 
 def narrow_figure(height: float, labels: int) -> Figure:
@@ -138,7 +140,7 @@ def quality_against_time(
 def _entry(row: Row, floor: bool) -> PlotEntry:
     distance, seconds = row.metrics["frechet_distance"], row.metrics.get("seconds_per_image")
     about = f"{row.samples:,} images (floor)" if floor else "not timed" if seconds is None else f"{row.steps} steps"
-    return PlotEntry(f"{row.name}, {about}: {distance:.2f}", distance, seconds, floor=floor)
+    return PlotEntry(f"{row.name}, {about}: {decimals(distance)}", distance, seconds, floor=floor)
 
 
 def add_legend(figure: Figure, marks: Sequence[Any], labels: Sequence[str], place: Any, columns: int = 1) -> None:

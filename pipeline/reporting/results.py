@@ -3,7 +3,7 @@
 import csv
 import json
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,18 +16,24 @@ SAMPLES = "samples.png"
 PLOT = "quality-against-time.png"
 COLUMNS = 100
 
-METRICS = {
-    "frechet_distance": ("{distance}", "{:.2f}"),
-    "inception_score": ("IS", "{:.2f}"),
-    "kid": ("KID", "{:.3g}"),
-    "precision": ("precision", "{:.3f}"),
-    "recall": ("recall", "{:.3f}"),
-    "class_accuracy": ("class", "{:.1%}"),
-    "novelty": ("novelty", "{:.2f}"),
-    "seconds_per_image": ("s/image", "{:#.3g}"),
-    "passes": ("passes", "{:.0f}"),
-    "teacher_error": ("error", "{:.2f}"),
-    "clip_score": ("CLIP", "{:.2f}"),
+
+def decimals(value: float) -> str:
+    """Two, or four where two would hide the differences."""
+    return f"{value:.4f}" if 5e-5 <= value < 0.1 else f"{value:.2f}"
+
+
+METRICS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "frechet_distance": ("{distance}", decimals),
+    "inception_score": ("IS", "{:.2f}".format),
+    "kid": ("KID", "{:.3g}".format),
+    "precision": ("precision", "{:.3f}".format),
+    "recall": ("recall", "{:.3f}".format),
+    "class_accuracy": ("class", "{:.1%}".format),
+    "novelty": ("novelty", "{:.2f}".format),
+    "seconds_per_image": ("s/image", "{:#.3g}".format),
+    "passes": ("passes", "{:.0f}".format),
+    "teacher_error": ("error", decimals),
+    "clip_score": ("CLIP", "{:.2f}".format),
 }
 """Each metric's heading and format."""
 ERROR_NOTE = "Error is the mean square against the teacher's image from the same noise: pixels ±1, in thousandths."
@@ -87,7 +93,7 @@ class Results:
             columns.append(["steps", *(str(row.steps or "-") for row in rows)])
         for metric, (heading, form) in METRICS.items():
             if any(metric in row.metrics for row in rows):
-                cells = (form.format(row.metrics[metric]) if metric in row.metrics else "-" for row in rows)
+                cells = (form(row.metrics[metric]) if metric in row.metrics else "-" for row in rows)
                 columns.append([heading.format(distance=self.distance), *cells])
         names = ["model", *(f"{row.name} (floor)" if row is self.floor else row.name for row in rows)]
         return list(zip(names, *columns, strict=True))

@@ -1,5 +1,6 @@
 """The teacher's guided ODE trajectories, shard by shard."""
 
+import logging
 import math
 import random
 import time
@@ -27,6 +28,8 @@ from ..reporting.progress import Progress, progress
 from ..stage import Inputs, Stage, Work, content
 from ..stage_models import load_teacher
 from ..trajectory_maker import MEASURED, OUTLIERS, TrajectoryMaker, exact_count, fitted_calls, stored_states
+
+log = logging.getLogger(__name__)
 
 MAX_SHARD_BYTES = 2 * 2**30
 MAX_SHARDS = 100_000
@@ -144,7 +147,7 @@ class GenerateStage(Stage):
 
     def summary(self, artifact: Artifact) -> str:
         text = f"{self.total():,} trajectories are in {artifact.folder}"
-        if fit := artifact.info.get(FIT):
+        if (fit := artifact.info.get(FIT)) and self.total() > (exact_count(self.config) or 0):
             text += f"\nAfter the first {exact_count(self.config):,} they took {_described(fit)}."
         return "\n".join([text, *cut_notes(artifact)])
 
@@ -164,8 +167,10 @@ class GenerateStage(Stage):
             raise PipelineError(
                 f"This teacher's path cannot be followed in {_described(fit)}. "
                 f"generate.tolerance is {tolerance:g}. Raise generate.calls, or set it to null for exact "
-                "steps. If your student's own error is far larger, raise generate.tolerance."
+                "steps. Strong guidance needs more calls. If your student's own error is far larger, raise "
+                "generate.tolerance."
             )
+        log.info("generate: taking %s.", _described(fit))
         return fit
 
     def _pass(

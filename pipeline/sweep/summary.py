@@ -3,7 +3,7 @@
 import csv
 import math
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -16,7 +16,10 @@ from .cell_results import CellResult, scored_teacher
 from .cells import Cell, Sweep
 from .definition import StudyRow
 
-COLUMNS = METRICS | {"held_out_loss": ("step error", "{:.1e}"), "rollout_error": ("image error", "{:.1e}")}
+COLUMNS = METRICS | {
+    "held_out_loss": ("step error", "{:.1e}".format),
+    "rollout_error": ("image error", "{:.1e}".format),
+}
 BRIEF = ("frechet_distance", "recall", "class_accuracy", "rollout_error", "teacher_error", "seconds_per_image")
 """The metrics that are printed, few enough to fit a terminal."""
 
@@ -51,10 +54,10 @@ class Line:
             self.row.name, [Row("", it.results.rows[0].samples, it.steps, it.metrics) for it in self.finished]
         )
 
-    def shown(self, metric: str, form: str) -> str:
+    def shown(self, metric: str, form: Callable[[float], str]) -> str:
         if not (values := self.values(metric)):
             return "-"
-        return " ± ".join(form.format(value) for value in spread(values) if value is not None)
+        return " ± ".join(form(value) for value in spread(values) if value is not None)
 
 
 @dataclass(frozen=True)

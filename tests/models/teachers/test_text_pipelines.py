@@ -43,7 +43,7 @@ def test_the_teachers_images_are_the_pipelines_own(name, tmp_path):
 def test_a_pipeline_samples_as_its_own_call_does_and_reports_prompts_that_are_cut_short(saved):
     model = xyzflow.load(saved)
     assert (model.schedule.steps, model.guidance) == ((50,), 7.5)
-    with pytest.warns(UserWarning, match="prompts, 3 in all, a text encoder cuts short 1 at 24 tokens"):
+    with pytest.warns(UserWarning, match="cuts 1 of 3 prompts short at 24 tokens, such as 'x{23}…"):
         images = model.sample(["a, b", "x" * 23, "x" * 22], schedule=2)
     assert torch.equal(model.sample("a, b", schedule=2), images[:1]), "one text is one prompt, commas and all"
     for wrong in [0], [], ["a", None]:

@@ -125,7 +125,12 @@ def test_every_model_is_a_run_with_the_same_metrics_beside_the_floor(whole):
     for name in models:
         parameters, metrics, grid = whole.tracker.children[name]
         assert metrics == whole.metrics[name]
-        assert metrics.keys() == METRICS.keys() - {"novelty", "passes", *["teacher_error"] * (name == "teacher")}
+        assert metrics.keys() == METRICS.keys() - {
+            "novelty",
+            "passes",
+            "clip_score",
+            *["teacher_error"] * (name == "teacher"),
+        }
         assert metrics["frechet_distance"] > 2 * whole.metrics[floor]["frechet_distance"]  # they are barely trained
         assert parameters["extractor"] == whole.results.extractor
         assert grid.startswith(b"\x89PNG")

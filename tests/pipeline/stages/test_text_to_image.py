@@ -36,6 +36,7 @@ from xyzflow.storage.trajectories import TrajectoryStore
 from xyzflow.storage.verify import verify
 
 from ...models import text_pipelines as text
+from ...models.small_models import edit_json
 
 SETTINGS = """
 student: {schedule: [2]}
@@ -94,6 +95,8 @@ def job(root):
         (build, options), folder = text.PIPELINES[name], root / str([*text.PIPELINES].index(name))
         if not folder.exists():
             build().save_pretrained(folder / "teacher")
+            # As published pipelines say it. An export must still load in one precision.
+            edit_json(folder / "teacher/text_encoder/config.json", dtype="float16")
         own = [f"teacher.source={folder / 'teacher'}", f"teacher.options={json.dumps(options)}"]
         own += [f"generate.prompts={root / 'prompts.txt'}"]
         return Job.open(str(root / "config.yaml"), str(workdir or folder / "work"), [*own, *overrides])
@@ -157,7 +160,7 @@ def test_each_prompt_is_encoded_once_and_no_encoder_is_in_memory_while_training(
     made(own, "evaluate")
     made(job(SD, "distill.lr=1e-4", "generate.guidance=3", workdir=tmp_path))
     assert counts == dict.fromkeys(LINES, 1) and not set(PROBES) & set(counts) and loaded == [False, False]
-    assert "12 in all, a text encoder cuts short 1 at 24 tokens" in summary
+    assert "cuts 1 of 12 prompts short at 24 tokens, such as 'a very long" in summary
 
 
 def test_a_run_goes_on_exactly_after_its_embeddings_are_damaged(job, tmp_path):
@@ -187,7 +190,7 @@ def test_prompts_encoders_and_guidance_are_in_the_key_but_a_files_form_and_the_e
 
 
 def test_the_evaluation_shows_unseen_prompts_as_text_with_baselines_and_torchmetrics_clip_score(job, tmp_path):
-    odd = "<b>$x^$ [a](http://b)"
+    odd = "<b>$x^$ [a](http://b) 猫"
     (tmp_path / "asked.txt").write_text(f"{odd}\nRED CAT\nblue hat\nnew words\nmore")
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "image_size": 8, "patch_size": 4}
     config = transformers.CLIPConfig(text_config=text.clip_config(), vision_config=vision, projection_dim=4)
@@ -201,7 +204,7 @@ def test_the_evaluation_shows_unseen_prompts_as_text_with_baselines_and_torchmet
     folder = made(own, "evaluate")
     results = Results.from_json(json.loads((folder / "results.json").read_text()))
     prompts = ([odd, "new words", "more"] * 3)[:8]
-    assert results.prompts == prompts and "Another 2 in evaluate.prompts are left out" in " ".join(results.notes)
+    assert results.prompts == prompts[:3] and "Another 2 in evaluate.prompts are left out" in " ".join(results.notes)
     page = "\n".join(Overview.of_evaluation(results, Folder(folder)).markdown(str))
     assert "2. new words" in page and "<b>" not in page and "](" not in page and (folder / "samples.png").exists()
 
