@@ -116,7 +116,7 @@ class Summary:
     def probe_grid(self) -> list[list[str]]:
         body = [
             [line.row.name, name.replace("_", " ")]
-            + [line.shown(f"{name}/patch {patch + 1}", "{:.3f}") for patch in range(len(values))]
+            + [line.shown(f"{name}/patch {patch + 1}", "{:.3f}".format) for patch in range(len(values))]
             for line in self.lines
             for name, values in line.finished[0].probes.items()
         ]

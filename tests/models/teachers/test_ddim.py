@@ -51,7 +51,7 @@ def believing_in(data, source, config, **options):
         noise = (x - alpha * data) / sigma
         return alpha * noise - sigma * data if config.get("prediction_type") == "v_prediction" else noise
 
-    teacher.denoiser = predict
+    teacher.denoiser.forward = predict
     return teacher
 
 

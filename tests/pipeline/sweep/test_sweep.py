@@ -118,7 +118,7 @@ def test_a_row_sampled_at_another_schedule_shows_no_error_of_the_trained_one(tra
 def test_a_row_shows_the_mean_and_deviation_of_its_seeds():
     values = [1.0, 2.0, 6.0]
     line = Line(None, [], [cell_results.CellResult("", None, 14, {"recall": value}, b"", {}) for value in values])
-    assert line.shown("recall", "{:.3f}") == f"3.000 ± {statistics.stdev(values):.3f}" == "3.000 ± 2.646"
+    assert line.shown("recall", "{:.3f}".format) == f"3.000 ± {statistics.stdev(values):.3f}" == "3.000 ± 2.646"
 
 
 def test_a_row_is_best_within_some_time_only_if_no_faster_one_is_better():
