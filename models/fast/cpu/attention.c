@@ -3,9 +3,6 @@
 
 #include "vectors.h"
 
-#define LOG2E 1.44269504f
-#define LN2 0.69314718f
-
 enum { UNSEEN, SEEN, HISTORY };
 
 // A unit's entry in the cache. Keys and values are each packed for a sum over channels and for one over tokens.
@@ -25,7 +22,7 @@ typedef struct {
     vec *cache, *y;
     const vec *dy;
     vec *dqkv;
-    vec *dcache;  // (batch, head, slot, unit, key or value, channel / 16, token), with channels in the lanes
+    vec *dcache;  // (batch, head, slot, unit, key or value, channel / LANES, token), with channels in the lanes
     float *dbias;  // (batch, head)
 } Attention;
 
@@ -70,15 +67,6 @@ INLINE void pack_along(const vec *x, long count, vec *to) {
     for (long k = 0; k < count / PACKED; k++) to[k] = along(x + k * PACKED, 1);
 }
 
-// 2ˣ for x ≤ 0, by Taylor's series, as exact as the words are. NaN stays NaN, and nothing becomes denormal.
-INLINE vec exp2v(vec x) {
-    x = _mm512_max_ps(all(-100), x);
-    vec whole = _mm512_roundscale_ps(x, _MM_FROUND_NO_EXC), f = x - whole;
-    vec tail = all(9.6181291e-3f);
-    if (PACKED == 1) tail += (1.5403530e-4f * f + 1.3333558e-3f) * f;
-    return _mm512_scalef_ps((((tail * f + 5.5504109e-2f) * f + 0.24022651f) * f + LN2) * f + 1, whole);
-}
-
 INLINE float score_scale(const Attention *op) { return 1 / __builtin_sqrtf(op->channels); }
 
 // The entries of the cache that a unit sees. Returns how many.
@@ -102,10 +90,10 @@ static vec softmax(const Attention *op, long job, Place at, const long *entries,
         const float *keys = (const float *)cached(op, job, entries[j], KEYS_OVER_CHANNELS);
         const vec *coming = cached(op, at.coming, entries[j], KEYS_OVER_CHANNELS);
         for (long k = 0; k < channels / PACKED; k++) {
-            fetch(coming + 2 * k), fetch(coming + 2 * k + 1);
+            UNROLLED for (int i = 0; i < 2; i += LINE) fetch(coming + 2 * k + i);
             accumulate(scores, LANES, 1, LANES, keys + k * LANES, 1, 0, packed + k, 1);
         }
-        UNROLLED for (int r = 0; r < LANES; r++) most = _mm512_max_ps(most, p[j * LANES + r] = scores[r]);
+        UNROLLED for (int r = 0; r < LANES; r++) most = WIDE(max_ps)(most, p[j * LANES + r] = scores[r]);
     }
     for (long i = 0; i < count * LANES; i += 4)
         UNROLLED for (int r = 0; r < 4; r++) sums[r] += p[i + r] = exp2v(p[i + r] - most);
@@ -158,7 +146,7 @@ void attention_forward(const Attention *op) {
     }
 }
 
-// to[channel / 16][key] += Σ weights[key][query] · factors[channel / 16][query], with channels in the lanes.
+// to[channel / LANES][key] += Σ weights[key][query] · factors[channel / LANES][query], with channels in the lanes.
 // It fetches as much at `coming`.
 static void spread(const vec *weights, const vec *factors, long channels, vec *to, const vec *coming) {
     vec rows[WORDS];
@@ -192,7 +180,7 @@ static vec queries_backward(const Attention *op, long job, Place at, const vec *
         const vec *coming = cached(op, at.coming, entries[j], VALUES_OVER_CHANNELS);
         const vec *coming_gradient = cached_gradient(op, at.coming, entries[j]);
         for (long k = 0; k < words; k++) {
-            fetch(coming + 2 * k), fetch(coming + 2 * k + 1);
+            UNROLLED for (int i = 0; i < 2; i += LINE) fetch(coming + 2 * k + i);
             accumulate(sums, LANES, 1, LANES, values + k * LANES, 1, 0, dy_packed + k, 1);
         }
         UNROLLED for (int r = 0; r < LANES; r++)

@@ -1,4 +1,4 @@
-"""attention.c as a differentiable function. Activations are (unit, channel, 16 tokens), in float32."""
+"""attention.c as a differentiable function. Activations are (unit, channel, LANES tokens), in float32."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -30,7 +30,7 @@ class PackedCache:
     """One layer's keys and values, as the kernel's matmuls take them. With gradients, no slot may be written twice."""
 
     def __init__(self, dtype: torch.dtype, batch: int, heads: int, slots: int, rotary: Tensor) -> None:
-        """`rotary` is (patch, unit, cosine or sine, channel, 16 tokens)."""
+        """`rotary` is (patch, unit, cosine or sine, channel, LANES tokens)."""
         _, units, _, channels, _ = rotary.shape
         self.rotary, forms = rotary, 4 if torch.is_grad_enabled() else 2
         self.entries = torch.empty(batch, heads, slots, units, forms, channels, LANES, dtype=dtype, device="cpu")

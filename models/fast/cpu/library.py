@@ -17,10 +17,12 @@ from torch import Tensor
 log = logging.getLogger(__name__)
 
 TUNED_CPU = "XYZFLOW_TUNED_CPU"
-LANES = 16
-SOURCES = [Path(__file__).with_name(name) for name in ("linear.c", "attention.c", "vectors.h")]
+INSTRUCTIONS = torch.backends.cpu.get_cpu_capability()
+LANES, TILE = (16, 4) if INSTRUCTIONS == "AVX512" else (8, 2)  # as in avx512.h and avx2.h
+SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
+FLAGS = "-O2 -shared -fPIC -fopenmp -fno-strict-aliasing -fno-math-errno -mtune=generic"
 # Not -march=native: machines of several kinds may share one home folder.
-FLAGS = "-O2 -shared -fPIC -fopenmp -fno-strict-aliasing -fno-math-errno -march=skylake-avx512 -mtune=generic"
+ARCHITECTURES = {"AVX2": "haswell", "AVX512": "skylake-avx512"}
 DTYPE_FLAGS = {torch.float32: "", torch.bfloat16: "-mavx512bf16 -DBFLOAT16"}
 
 
@@ -60,10 +62,11 @@ def aligned(x: Tensor) -> Tensor:
 
 @cache
 def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
-    native = dtype == torch.float32 or (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
-    if not (native and sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() == "AVX512"):
+    bfloat16 = INSTRUCTIONS == "AVX512" and torch.cpu._is_avx512_bf16_supported()
+    native = dtype == torch.float32 or (dtype == torch.bfloat16 and bfloat16)
+    if not (native and sys.platform == "linux" and INSTRUCTIONS in ARCHITECTURES):
         return None
-    flags = f"{FLAGS} {DTYPE_FLAGS[dtype]}"
+    flags = f"{FLAGS} -march={ARCHITECTURES[INSTRUCTIONS]} {DTYPE_FLAGS[dtype]}"
     try:
         digest = hashlib.sha256(b"".join([flags.encode(), *map(Path.read_bytes, SOURCES)])).hexdigest()
         folder, name = _private_folder(), f"{digest[:24]}.so"

@@ -1,11 +1,10 @@
 // y = residual + gate · (weight · before(x) + bias), and its gradients. `before` is nothing, adaLN's modulated RMS
 // norm, or the MLP's gated GELU. Without a weight, y = before(x).
 
-#include <math.h>
-
 #include "vectors.h"
 
-#define TILE 4  // units that share each weight they load
+#include "normal.h"
+
 #define ROWS 6  // outputs at a time: TILE × ROWS sums fill the registers
 #define SPAN 512  // words of a weight's gradient summed at a time, which stay in the L2 cache
 #define EPS 1e-6f
@@ -35,46 +34,10 @@ typedef struct {
 INLINE long channels(const Linear *op) { return op->inputs * (op->before == GELU ? 2 : 1); }  // of x
 INLINE long row_of(const Linear *op, long unit) { return unit / op->group * op->stride; }
 
-#define PIECES 32
-#define PER_ONE 3  // pieces, which thus cover ±5.17
-#define DEGREE (PACKED == 2 ? 3 : 6)
-
-static float taylor[DEGREE + 1][PIECES] __attribute__((aligned(64)));
-
-// The normal distribution function's series about the middle of each piece, by Hermite's recurrence.
-__attribute__((constructor)) static void tabulate(void) {
-    for (int piece = 0; piece < PIECES; piece++) {
-        double x = (piece - (PIECES - 1) / 2.0) / PER_ONE, previous = 0, derivative = exp(-x * x / 2) / sqrt(2 * M_PI);
-        double factor = 1;
-        taylor[0][piece] = erfc(-x / M_SQRT2) / 2;
-        for (int n = 1; n <= DEGREE; n++) {
-            double next = -x * derivative - (n - 1) * previous;
-            taylor[n][piece] = derivative * (factor /= n * PER_ONE);
-            previous = derivative, derivative = next;
-        }
-    }
-}
-
-// The normal distribution function and its density, as exact as the words are. Two vectors hold each coefficient.
-INLINE vec normal(vec x, vec *density) {
-    vec place = _mm512_min_ps(_mm512_max_ps(x * PER_ONE + (PIECES - 1) / 2.0f, all(0)), all(PIECES - 1));
-    vec rounded = place + 0x1p23f, offset = place - (rounded - 0x1p23f), value = all(0), slope = all(0);
-    UNROLLED for (int n = DEGREE; n >= 0; n--) {
-        const vec *table = (const vec *)taylor[n];
-        vec coefficient = _mm512_permutex2var_ps(table[0], (__m512i)rounded, table[1]);  // its lowest bits count
-        if (n < DEGREE - 1) slope = slope * offset + value;
-        else slope = value;
-        if (n < DEGREE) value = value * offset + coefficient;
-        else value = coefficient;
-    }
-    *density = slope * PER_ONE;
-    return value;
-}
-
 INLINE vec inverse_rms(const vec *x, long width) {
     vec sums[4] = {0};
     for (long k = 0; k < width; k += 4) UNROLLED for (int i = 0; i < 4; i++) sums[i] += x[k + i] * x[k + i];
-    return 1 / _mm512_sqrt_ps((sums[0] + sums[1] + sums[2] + sums[3]) / (float)width + EPS);
+    return 1 / WIDE(sqrt_ps)((sums[0] + sums[1] + sums[2] + sums[3]) / (float)width + EPS);
 }
 
 // h = before(x), for one unit.
@@ -146,15 +109,15 @@ INLINE Ahead tile_at(const vec *x, long unit, long width) { return (Ahead){x + u
 // meanwhile, so it fetches `one` and `other`, and the weights that come next.
 static void multiply(const vec *tile, long inputs, const float *weight, const float *bias, long start, long stop,
                      long live, vec *y, long outputs, Ahead one, Ahead other) {
-    long words = parts(inputs, PACKED), turns = 2 * words * parts(stop - start, ROWS) + 1;
-    long step = least(64, 64 * one.vectors / turns), other_step = least(64, 64 * other.vectors / turns);
+    long words = parts(inputs, PACKED), turns = 2 / LINE * words * parts(stop - start, ROWS) + 1, bytes = sizeof(vec);
+    long step = least(64, bytes * one.vectors / turns), other_step = least(64, bytes * other.vectors / turns);
     const char *at = (const char *)one.start, *other_at = (const char *)other.start;
     for (long n = start; n < stop; n += ROWS) {
         long last = stop - 1 - n;
         vec sums[ROWS * TILE];
         UNROLLED for (int i = 0; i < ROWS * TILE; i++) sums[i] = all(bias ? bias[n + least(i / TILE, last)] : 0);
         for (long k = 0; k < words; k++) {
-            UNROLLED for (int i = 0; i < 2; i++) fetch(at += step), fetch(other_at += other_step);
+            UNROLLED for (int i = 0; i < 2 / LINE; i++) fetch(at += step), fetch(other_at += other_step);
             fetch(weight + (n + ROWS) * words + ROWS * k);
             accumulate(sums, ROWS, TILE, last, weight + n * words + k, words, 0, tile + k * TILE, 1);
         }

@@ -1,4 +1,4 @@
-"""linear.c as a differentiable function. Activations are (unit, channel, 16 tokens), in float32."""
+"""linear.c as a differentiable function. Activations are (unit, channel, LANES tokens), in float32."""
 
 from enum import IntEnum
 from functools import cached_property
@@ -9,9 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
-from .library import LANES, Arguments, address, aligned, empty, fields
-
-TILE = 4
+from .library import LANES, TILE, Arguments, address, aligned, empty, fields
 
 
 class Before(IntEnum):

@@ -138,7 +138,7 @@ class KernelNetwork:
 
 
 def _to_lanes(x: Tensor) -> Tensor:
-    """(..., token, channel) to (unit, channel, 16 tokens)."""
+    """(..., token, channel) to (unit, channel, LANES tokens)."""
     return aligned(x.float().reshape(-1, LANES, x.shape[-1]).mT)
 
 

@@ -1,4 +1,4 @@
-// What the kernels share. A vector holds one channel of 16 tokens, which make a "unit", and an activation is
+// What the kernels share. A vector holds one channel of LANES tokens, which make a "unit", and an activation is
 // (unit, channel) vectors of float32. So norms and softmaxes add whole vectors, and a matmul broadcasts its weights
 // from where they lie. No token's result depends on the batch, and none on the number of threads.
 //
@@ -10,12 +10,18 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 24")
-#define LANES 16
+#define LOG2E 1.44269504f
+#define LN2 0.69314718f
 
-typedef __m512 vec;
+#ifdef __AVX512F__
+#include "avx512.h"
+#else
+#include "avx2.h"
+#endif
 
-INLINE vec all(float x) { return _mm512_set1_ps(x); }
-INLINE float total(vec x) { return _mm512_reduce_add_ps(x); }
+#define LINE (64 / (int)sizeof(vec))  // vectors in a cache line
+
+INLINE vec all(float x) { return WIDE(set1_ps)(x); }
 INLINE void fetch(const void *address) { __builtin_prefetch(address, 0, 2); }  // into L2; it never faults
 INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE long parts(long count, long size) { return (count + size - 1) / size; }
@@ -33,12 +39,12 @@ INLINE vec across(const vec *x) {
 }
 #else
 #define PACKED 1
-INLINE vec dot(vec sum, vec a, vec b) { return _mm512_fmadd_ps(a, b, sum); }
+INLINE vec dot(vec sum, vec a, vec b) { return WIDE(fmadd_ps)(a, b, sum); }
 INLINE vec along(const vec *x, long step) { return *x; }
 INLINE vec across(const vec *x) { return *x; }
 #endif
 
-#define WORDS (LANES / PACKED)  // of 16 values
+#define WORDS (LANES / PACKED)  // of LANES values
 
 // Every matmul's inner loop, with `sums` in registers: sums[r][v] += Σₖ a[r · row + k · step] · x[k][v].
 // Rows after `last` repeat it.
@@ -53,20 +59,16 @@ INLINE void accumulate(vec *sums, int rows, int vectors, long last, const float 
     }
 }
 
-// 16 × 16 values, by four perfect shuffles.
-static void transpose(const vec *from, vec *to) {
-    const __v16si low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}, high = low + 8;
-    vec x[LANES], y[LANES];
-    UNROLLED for (int i = 0; i < LANES; i++) x[i] = from[i];
-    UNROLLED for (int round = 0; round < 4; round++) {
-        UNROLLED for (int i = 0; i < LANES; i++)
-            y[i] = _mm512_permutex2var_ps(x[i / 2], (__m512i)(i % 2 ? high : low), x[i / 2 + 8]);
-        UNROLLED for (int i = 0; i < LANES; i++) x[i] = y[i];
-    }
-    UNROLLED for (int i = 0; i < LANES; i++) to[i] = x[i];
+// 2ˣ for x ≤ 0, by Taylor's series, as exact as the words are. NaN stays NaN, and nothing becomes denormal.
+INLINE vec exp2v(vec x) {
+    x = WIDE(max_ps)(all(-100), x);
+    vec whole = nearest(x), f = x - whole;
+    vec tail = all(9.6181291e-3f);
+    if (PACKED == 1) tail += (1.5403530e-4f * f + 1.3333558e-3f) * f;
+    return doubled((((tail * f + 5.5504109e-2f) * f + 0.24022651f) * f + LN2) * f + 1, whole);
 }
 
-// 16 channels of a unit as the vector factor of a sum over tokens: WORDS vectors, `step` apart.
+// LANES channels of a unit as the vector factor of a sum over tokens: WORDS vectors, `step` apart.
 static void over_tokens(const vec *channels, vec *to, long step) {
     vec tokens[LANES];
     transpose(channels, tokens);

@@ -1,7 +1,9 @@
 """The C kernels against plain PyTorch, and how they are built."""
 
 import logging
+import os
 import shutil
+import subprocess
 import sys
 from contextlib import contextmanager
 from itertools import product
@@ -27,8 +29,8 @@ TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 0.1}
 
 
 pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or torch.backends.cpu.get_cpu_capability() != "AVX512" or not shutil.which("gcc"),
-    reason="needs Linux, AVX-512 and gcc",
+    sys.platform != "linux" or library.INSTRUCTIONS not in library.ARCHITECTURES or not shutil.which("gcc"),
+    reason="needs Linux, AVX2 and gcc",
 )
 
 
@@ -120,6 +122,13 @@ def test_a_frozen_teachers_features_pass_the_plain_gradient_on(network_of, dtype
         return torch.stack(found)
 
     assert_as_plain(network, dtype, features)
+
+
+@pytest.mark.skipif(library.INSTRUCTIONS != "AVX512", reason="the other tests already run on AVX2")
+def test_the_avx2_kernels_are_right_too():
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "float32 and (regression or frozen or finite)"]
+    run = subprocess.run(command, env=os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}, capture_output=True, text=True)
+    assert run.returncode == 0 and "5 passed" in run.stdout, run.stdout
 
 
 def test_no_bit_depends_on_the_number_of_threads(network_of):
