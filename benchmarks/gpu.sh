@@ -8,3 +8,4 @@ python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torc
 python -m pytest -m gpu tests/models/fast/test_gpu.py
 XYZFLOW_TUNED_CUDA=0 python -m xyzflow.pipeline.bench --device cuda --workdir runs/bench-plain "$@"
 XYZFLOW_TUNED_CUDA=1 python -m xyzflow.pipeline.bench --device cuda --workdir runs/bench-tuned "$@"
+XYZFLOW_TUNED_CUDA=all python -m xyzflow.pipeline.bench --device cuda --workdir runs/bench-all "$@"

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributed, nn
 
-from ..models.fast.hardware import best_device, best_dtype, keep_freed_memory, unusable_gpu
+from ..models.fast.hardware import best_device, best_dtype, keep_freed_memory, untried_cuda, unusable_gpu
 from .config.compute import Compute
 from .errors import PipelineError
 from .watchdog import watchdog
@@ -69,9 +69,9 @@ class Ranks:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
     def to_device(self, tensor: Tensor) -> Tensor:
-        """From the host. Unlike a plain copy, it does not wait for the device's earlier work."""
-        if self.device.type == "cpu":
-            return tensor
+        """From the host. A pinned copy, unlike a plain one, does not wait for the device's earlier work."""
+        if not untried_cuda(self.device):
+            return tensor.to(self.device)
         return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -82,17 +82,15 @@ class Ranks:
         return tensor
 
     def vote(self, yes: bool) -> Callable[[], bool]:
-        """Returns a function that tells whether any rank said yes. It waits for no work that was queued later."""
+        """Returns a function that tells whether any rank said yes."""
         if self.count == 1:
             return lambda: yes
-        votes = self.sum(torch.full((), int(yes), device=self.device)).to("cpu", non_blocking=True)
-        arrived = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
+        votes = self.sum(torch.full((), int(yes), device=self.device))
+        read = _read_later(votes) if untried_cuda(self.device) else votes.cpu
 
         def result() -> bool:
-            if arrived is not None:
-                with self.collective():
-                    arrived.synchronize()
-            return bool(votes.numpy())
+            with self.collective():
+                return bool(read().numpy())
 
         return result
 
@@ -165,3 +163,14 @@ class Ranks:
                 f"Rank {self.index} lost its connection to a rank that has ended. That one's output has the cause. "
                 "Run the same command again to go on."
             ) from error
+
+
+def _read_later(tensor: Tensor) -> Callable[[], Tensor]:
+    """Starts a copy to the host. The function returns it, and waits for no work that was queued after it."""
+    copy, arrived = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+
+    def read() -> Tensor:
+        arrived.synchronize()
+        return copy
+
+    return read

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..fast.hardware import untried_cuda
+
 RIDGE = 1e-4  # the features are whitened, so their variances are near 1
 SIGN_ITERATIONS, ROOT_ITERATIONS = 60, 32  # enough for eigenvalues up to 10⁴
 
@@ -13,8 +15,8 @@ def power(matrix: Tensor, exponent: float) -> Tensor:
 
 
 def inverse_root(matrix: Tensor) -> Tensor:
-    """The power −½. `eigh` is the faster way on a CPU, but elsewhere it makes the host wait for the device."""
-    return power(matrix, -0.5) if matrix.is_cpu else iterated_inverse_root(matrix)
+    """The power −½. `eigh` is the faster way on a CPU, but on a GPU it makes the host wait."""
+    return iterated_inverse_root(matrix) if untried_cuda(matrix.device) else power(matrix, -0.5)
 
 
 def iterated_inverse_root(matrix: Tensor) -> Tensor:

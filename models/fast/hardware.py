@@ -81,6 +81,11 @@ def tuned_cuda(device: torch.device) -> bool:
     return device.type == "cuda" and os.environ.get(TUNED_CUDA) != "0"
 
 
+def untried_cuda(device: torch.device) -> bool:
+    """Paths that spare the host its waits, but have not run on a GPU. They are off, unless the variable is `all`."""
+    return device.type == "cuda" and os.environ.get(TUNED_CUDA) == "all"
+
+
 def can_fuse(device: torch.device) -> bool:
     return tuned_cuda(device) and _triton_runs(device)
 

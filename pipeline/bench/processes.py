@@ -1,9 +1,9 @@
 """Regression on two processes against one, at the same batch, with a core or a GPU for each process."""
 
+import json
 import os
-import pickle
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -38,7 +38,7 @@ def _run(work: Workload, batch: int, count: int) -> list[Performance]:
             if "OutOfMemoryError" in str(error):  # only its text comes back
                 raise torch.OutOfMemoryError from None
             raise
-        return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(count)]
+        return [Performance(**json.loads((folder / str(rank)).read_text())) for rank in range(count)]
 
 
 def _rank(rank: int, count: int, work: Workload, batch: int, folder: Path) -> None:
@@ -55,7 +55,7 @@ def _rank(rank: int, count: int, work: Workload, batch: int, folder: Path) -> No
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
         store = distributed.FileStore(str(folder / "rendezvous"), count)
         distributed.init_process_group("nccl" if gpu else "gloo", store=store, rank=rank, world_size=count)
-    (folder / str(rank)).write_bytes(pickle.dumps(regression_rank(work, batch)))
+    (folder / str(rank)).write_text(json.dumps(asdict(regression_rank(work, batch))))
     if count > 1:
         distributed.destroy_process_group()
 

@@ -12,7 +12,7 @@ import torch
 
 from ...models.errors import ModelError
 from ...models.fast.cpu.library import has_kernels
-from ...models.fast.hardware import TUNED_CUDA, best_device, best_dtype, tuned_cuda
+from ...models.fast.hardware import TUNED_CUDA, best_device, best_dtype, tuned_cuda, untried_cuda
 from ...models.networks.transformer import SIZES
 from ..errors import PipelineError
 from .meters import matmul_rate
@@ -115,7 +115,8 @@ def _batches(text: str | None) -> list[int]:
 
 def _hardware(device: torch.device, dtype: torch.dtype) -> str:
     if device.type == "cuda":
-        return torch.cuda.get_device_name(device) + f", {TUNED_CUDA}=0" * (not tuned_cuda(device))
+        paths = "all" if untried_cuda(device) else "" if tuned_cuda(device) else "0"
+        return torch.cuda.get_device_name(device) + (paths and f", {TUNED_CUDA}={paths}")
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
     plain = ", no C kernels" * (not has_kernels(dtype))

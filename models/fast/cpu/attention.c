@@ -90,7 +90,8 @@ static vec softmax(const Attention *op, long job, Place at, const long *entries,
         const float *keys = (const float *)cached(op, job, entries[j], KEYS_OVER_CHANNELS);
         const vec *coming = cached(op, at.coming, entries[j], KEYS_OVER_CHANNELS);
         for (long k = 0; k < channels / PACKED; k++) {
-            UNROLLED for (int i = 0; i < 2; i += LINE) fetch(coming + 2 * k + i);
+            fetch(coming + 2 * k);
+            if (LINE == 1) fetch(coming + 2 * k + 1);
             accumulate(scores, LANES, 1, LANES, keys + k * LANES, 1, 0, packed + k, 1);
         }
         UNROLLED for (int r = 0; r < LANES; r++) most = WIDE(max_ps)(most, p[j * LANES + r] = scores[r]);
@@ -180,7 +181,8 @@ static vec queries_backward(const Attention *op, long job, Place at, const vec *
         const vec *coming = cached(op, at.coming, entries[j], VALUES_OVER_CHANNELS);
         const vec *coming_gradient = cached_gradient(op, at.coming, entries[j]);
         for (long k = 0; k < words; k++) {
-            UNROLLED for (int i = 0; i < 2; i += LINE) fetch(coming + 2 * k + i);
+            fetch(coming + 2 * k);
+            if (LINE == 1) fetch(coming + 2 * k + 1);
             accumulate(sums, LANES, 1, LANES, values + k * LANES, 1, 0, dy_packed + k, 1);
         }
         UNROLLED for (int r = 0; r < LANES; r++)

@@ -215,7 +215,9 @@ def test_training_finds_the_float32_gradient(build, monkeypatch, compile, recomp
         assert error(ours.grad, expected.grad) < 5e-2
 
 
-def test_the_stages_run_on_the_gpu_and_train_what_the_cpu_does(tmp_path):
+@pytest.mark.parametrize("paths", ["1", "all"])
+def test_the_stages_run_on_the_gpu_and_train_what_the_cpu_does(tmp_path, monkeypatch, paths):
+    monkeypatch.setenv(TUNED_CUDA, paths)
     from xyzflow.pipeline.job import Job
     from xyzflow.pipeline.runner import run_stage
 

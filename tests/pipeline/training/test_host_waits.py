@@ -72,7 +72,7 @@ def test_only_a_step_that_logs_or_saves_waits_for_the_device(assert_no_waits, tr
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_no_fine_tuning_loss_waits(assert_no_waits, trained, perceptual, monkeypatch, loss):
-    """Two parts have a way of their own for CPUs, so they are given a GPU's."""
+    """Two parts are given the way that a GPU takes with XYZFLOW_TUNED_CUDA=all."""
     monkeypatch.setattr(Exemplars, "_by_class", Exemplars._at_once)
     monkeypatch.setattr("xyzflow.models.critics.population.inverse_root", matrix_powers.iterated_inverse_root)
     own = f"adversarial={{loss: {loss}, precision_weight: 0.2, classifier_steps: 1}}"
