@@ -196,6 +196,8 @@ def _look_up(stage: Stage, ranks: Ranks | None, again: bool = False) -> tuple[St
     view = None
     if ranks is None or ranks.first:
         standing = standings(stage.job, stage.name, again)[stage.name]
+        if standing.artifact:
+            stage.check_stored(standing.artifact)
         if finished := standing.finished:
             assert standing.artifact is not None
             stage.refresh(standing.artifact)

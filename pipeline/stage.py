@@ -73,6 +73,9 @@ class Stage(ABC):
     def finished(self, artifact: Artifact) -> bool:
         return artifact.complete
 
+    def check_stored(self, artifact: Artifact) -> None:  # noqa: B027
+        """Before an artifact is used or added to, refuse it if what it holds breaks a limit of this config."""
+
     def refresh(self, artifact: Artifact) -> None:  # noqa: B027
         """Before a finished artifact is used, update what it holds beside its result, such as the classes' names."""
 

@@ -67,6 +67,8 @@ def workloads(sizes: str, device: str, precision: str, seconds: float) -> list[W
 def benchmark(works: Sequence[Workload], measures: str | None = None, batches: str | None = None) -> Iterator[Report]:
     """The report after each new row, so that an interrupted run keeps what it has."""
     names, asked = list(MEASURES) if measures is None else _choose("--measures", measures, MEASURES), _batches(batches)
+    if not any(work.batches is None or name in work.batches for work in works for name in names):
+        raise PipelineError(f"fashion has only {','.join(FASHION['batches'])}. For other measures, give --sizes B.")
     device, dtype, seconds = works[0].device, works[0].dtype, works[0].seconds
     precision, rate = str(dtype).removeprefix("torch."), matmul_rate(device, dtype, seconds / 3)
     report = Report(_hardware(device, dtype), precision, str(torch.__version__), rate)
@@ -77,6 +79,7 @@ def benchmark(works: Sequence[Workload], measures: str | None = None, batches: s
             if work.batches is not None and name not in work.batches:
                 if measures is not None:
                     report.skipped[f"{name}, {work.name}"] = "it is for the paper's sizes"
+                    yield report
                 continue
             if not measure.sized and work is not next(other for other in works if other.batches is None):
                 continue
@@ -119,5 +122,5 @@ def _hardware(device: torch.device, dtype: torch.dtype) -> str:
         return torch.cuda.get_device_name(device) + (paths and f", {TUNED_CUDA}={paths}")
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-    plain = ", no C kernels" * (not has_kernels(dtype))
-    return f"{name[1] if name else platform.machine()}, {torch.get_num_threads()} threads{plain}"
+    plain, threads = ", no C kernels" * (not has_kernels(dtype)), torch.get_num_threads()
+    return f"{name[1] if name else platform.machine()}, {threads} thread{'s' * (threads > 1)}{plain}"

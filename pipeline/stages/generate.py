@@ -97,6 +97,10 @@ class GenerateStage(Stage):
             return False
         return not TrajectoryStore.open(artifact.folder).missing(self.total())
 
+    def check_stored(self, artifact: Artifact) -> None:
+        if fit := self._taken(artifact):
+            self._require_tolerable(fit)
+
     def explain(self, other: Artifact, artifact: Artifact) -> str:
         lacking = sorted(
             set(stored_states(self.config)) - set(other.settings.get("states", stored_states(self.config)))
@@ -147,22 +151,32 @@ class GenerateStage(Stage):
 
     def summary(self, artifact: Artifact) -> str:
         text = f"{self.total():,} trajectories are in {artifact.folder}"
-        if (fit := artifact.info.get(FIT)) and self.total() > (exact_count(self.config) or 0):
+        if fit := self._taken(artifact):
             text += f"\nAfter the first {exact_count(self.config):,} they took {_described(fit)}."
         return "\n".join([text, *cut_notes(artifact)])
+
+    def _taken(self, artifact: Artifact) -> dict[str, Any] | None:
+        """The stored fit, if any of this config's trajectories follows it."""
+        return artifact.info.get(FIT) if self.total() > (exact_count(self.config) or self.total()) else None
 
     def _maker(self, teacher: Teacher, device: torch.device) -> TrajectoryMaker:
         return TrajectoryMaker(self.config, teacher, device)
 
     def _fit(self, maker: TrajectoryMaker, work: Work) -> dict[str, Any]:
         """Whoever comes first fits the steps."""
-        artifact, tolerance = work.artifact, self.config.generate.tolerance
+        artifact = work.artifact
         if work.ranks.first:
             with in_turn(artifact.folder, FIT):
                 if FIT not in artifact.info:
                     artifact.update(None, **{FIT: maker.fit()})
         fit: dict[str, Any] = work.ranks.broadcast(artifact.info[FIT] if work.ranks.first else {})
         work.tracker.metrics({f"fit_{name}": fit[name] for name in ("error", "error_with_outliers")})
+        self._require_tolerable(fit)
+        log.info("generate: taking %s.", _described(fit))
+        return fit
+
+    def _require_tolerable(self, fit: dict[str, Any]) -> None:
+        tolerance = self.config.generate.tolerance
         if fit["error"] > tolerance:
             raise PipelineError(
                 f"This teacher's path cannot be followed in {_described(fit)}. "
@@ -170,8 +184,6 @@ class GenerateStage(Stage):
                 "steps. Strong guidance needs more calls. If your student's own error is far larger, raise "
                 "generate.tolerance."
             )
-        log.info("generate: taking %s.", _described(fit))
-        return fit
 
     def _pass(
         self,
@@ -232,8 +244,9 @@ class GenerateStage(Stage):
 
 
 def _described(fit: dict[str, Any]) -> str:
+    steps = len(fit["calls"])
     return (
-        f"{len(fit['calls'])} fitted steps, whose error is {fit['error']:.2g} of the results' variance "
+        f"{steps} fitted step{'s' * (steps > 1)}, whose error is {fit['error']:.2g} of the results' variance "
         f"({fit['error_with_outliers']:.2g} with the {OUTLIERS} worst of {MEASURED} trajectories)"
     )
 

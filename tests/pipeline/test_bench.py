@@ -94,6 +94,8 @@ def test_fashion_is_timed_as_its_preset_sets_it(tmp_path):
     *_, report = suite.benchmark([replace(work, batches={"student": 3})], "images,student")
     assert [row[:3] for row in report.rows] == [("student", "fashion", 3)]
     assert list(report.skipped) == ["images, fashion"]
+    with pytest.raises(PipelineError, match="give --sizes B"):
+        next(suite.benchmark([work], "processes"))
 
 
 def test_peak_memory_is_the_most_held_at_once():

@@ -116,6 +116,11 @@ def test_too_large_an_error_stops_generation_before_any_shard_until_it_is_allowe
         run_stage("generate", strict := Job.open("smoke", str(trained), settings))
     assert standings(strict, "generate")["generate"].done() == 0
     assert run_stage("generate", Job.open("smoke", str(trained), [*settings, "generate.tolerance=1"])).action == "ran"
+    for stage, more in ("generate", []), ("distill", []), ("generate", ["generate.count=300"]):
+        with pytest.raises(PipelineError, match=r"generate\.tolerance is 1e-09"):
+            run_stage(stage, Job.open("smoke", str(trained), [*settings, *more]))
+    assert standings(strict, "generate")["generate"].artifact.status().state == "complete"
+    assert run_stage("generate", Job.open("smoke", str(trained), [*settings, "generate.count=256"])).action == "reused"
 
 
 def test_a_plug_in_without_predictions_is_refused_fitted_steps_but_inherits_none_from_a_preset(tmp_path):
