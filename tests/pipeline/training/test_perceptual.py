@@ -61,6 +61,8 @@ def test_the_samples_move_towards_the_real_images(tmp_path, perceptual, loss, cl
         *perceptual,
         f"adversarial={{loss: {loss}, lr: 1e-2, precision_weight: 0.2, classifier_steps: 9}}",
     ]
+    if loss == "projected":  # its heads must learn first
+        settings.append("adversarial={steps: 24, validate_every: 24}")
     before, after = (
         xyzflow.run("smoke", tmp_path / "run", stage, settings).model for stage in ("distill", "adversarial")
     )
