@@ -67,7 +67,7 @@ def workloads(sizes: str, device: str, precision: str, seconds: float) -> list[W
 def benchmark(works: Sequence[Workload], measures: str | None = None, batches: str | None = None) -> Iterator[Report]:
     """The report after each new row, so that an interrupted run keeps what it has."""
     names, asked = list(MEASURES) if measures is None else _choose("--measures", measures, MEASURES), _batches(batches)
-    if not any(work.batches is None or name in work.batches for work in works for name in names):
+    if not any(work.has(name) for work in works for name in names):
         raise PipelineError(f"fashion has only {','.join(FASHION['batches'])}. For other measures, give --sizes B.")
     device, dtype, seconds = works[0].device, works[0].dtype, works[0].seconds
     precision, rate = str(dtype).removeprefix("torch."), matmul_rate(device, dtype, seconds / 3)
@@ -76,7 +76,7 @@ def benchmark(works: Sequence[Workload], measures: str | None = None, batches: s
     for work in works:
         for name in names:
             measure = MEASURES[name]
-            if work.batches is not None and name not in work.batches:
+            if not work.has(name):
                 if measures is not None:
                     report.skipped[f"{name}, {work.name}"] = "it is for the paper's sizes"
                     yield report

@@ -46,6 +46,9 @@ class Workload:
     decoder_channels: tuple[int, ...] = kl16.CHANNELS
     dit_size: Size = Size(1152, 28, 16)  # noqa: RUF009
 
+    def has(self, measure: str) -> bool:
+        return self.batches is None or measure in self.batches
+
     @property
     def student_design(self) -> tuple[Schedule, Context]:
         return Schedule.snapped(self.schedule, uniform_times(self.teacher_steps)), Context(True, True)

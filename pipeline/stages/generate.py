@@ -157,7 +157,8 @@ class GenerateStage(Stage):
 
     def _taken(self, artifact: Artifact) -> dict[str, Any] | None:
         """The stored fit, if any of this config's trajectories follows it."""
-        return artifact.info.get(FIT) if self.total() > (exact_count(self.config) or self.total()) else None
+        exact = exact_count(self.config)
+        return artifact.info.get(FIT) if exact and self.total() > exact else None
 
     def _maker(self, teacher: Teacher, device: torch.device) -> TrajectoryMaker:
         return TrajectoryMaker(self.config, teacher, device)
