@@ -27,8 +27,9 @@ from .grid import Grid
 from .networks.base import Network
 from .networks.trainable import Trainable
 from .noise import starting_noise
-from .portable.eight_bits import calibrate, ranges_in, use_8_bits, why_not_8_bits
+from .portable.eight_bits import calibrate, ranges_in, use_8_bits
 from .portable.plans import encoded
+from .portable.rounded_layers import why_not_8_bits
 from .sampling import Trajectory, plan, result, rollout
 from .schedule import Schedule
 

@@ -10,7 +10,7 @@ from PIL import Image
 import xyzflow
 from xyzflow.models.fast import self_checks
 from xyzflow.models.fast.hardware import best_dtype
-from xyzflow.models.portable.eight_bits import why_not_8_bits
+from xyzflow.models.portable.rounded_layers import why_not_8_bits
 from xyzflow.pipeline.job import Job
 from xyzflow.pipeline.runner import run_stage
 

@@ -44,8 +44,8 @@ from ..model import AUTOENCODER, DESCRIPTION, FORMAT, NETWORK, TEXT, WEIGHTS, Mo
 from ..networks.base import Network
 from ..networks.plugin import CODE, build_network
 from ..networks.transformer import Size, Transformer
-from ..portable.eight_bits import why_not_8_bits
 from ..portable.plans import Learned, decoded
+from ..portable.rounded_layers import why_not_8_bits
 from ..schedule import Schedule
 
 VERSIONS = {"size": 1, "network": 2, "teacher_network": 3, "learned": 4, WEIGHTS_APART: 4}

@@ -22,11 +22,12 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from .class_pipeline import StudentDiTPipeline, StudentUNetPipeline
-from .eight_bits import use_8_bits, why_not_8_bits
+from .eight_bits import use_8_bits
 from .learned_steps import LearnedSteps, Plan
 from .noise_levels import CLEAN, Level, between, has_raw_noise, level_at, moved_call
 from .own_teacher import architecture, check_architecture, holds_lora, lora_checksum, merge_lora
 from .plans import Learned, decoded, nearest_count, plan_from_image, plan_from_noise
+from .rounded_layers import why_not_8_bits
 from .student_call import network_of, with_student_defaults
 
 STUDENT = "_student"
@@ -34,7 +35,8 @@ STUDENT = "_student"
 RANGES = "_input_ranges"
 """In the config of an autoencoder that decodes in 8 bits."""
 LORA_FILE = "pytorch_lora_weights.safetensors"
-_MODULES = "class_pipeline eight_bits learned_scheduler learned_steps noise_levels own_teacher plans student_call"
+_MODULES = """class_pipeline cpu_layers eight_bits learned_scheduler learned_steps noise_levels own_teacher plans
+rounded_layers student_call upsampling"""
 
 
 @dataclass

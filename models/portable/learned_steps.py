@@ -34,7 +34,14 @@ def neighbourhoods(history: Sequence[Tensor], side: int = 3) -> Tensor:
 def filtered(history: Sequence[Tensor], weights: Tensor, side: int = 3) -> Tensor:
     """`weights` has a filter for each of the tensors, shared by the channels, and then a constant."""
     with torch.autocast(weights.device.type, enabled=False):  # large weights cancel, so they need float32
-        return neighbourhoods(history, side) @ weights[:-1] + weights[-1]
+        if side == 1:
+            return neighbourhoods(history, side) @ weights[:-1] + weights[-1]
+        # This is the same product. Mixing the tensors before shifting them copies 9 images, and not 9 for each tensor.
+        taps = torch.tensordot(weights[:-1].view(len(history), 9), torch.stack(list(history)), dims=([0], [0]))
+    height, width = taps.shape[-2:]
+    padded = torch.nn.functional.pad(taps.flatten(1, 2), (1, 1, 1, 1), "replicate")
+    shifted = [padded[3 * y + x, :, y : y + height, x : x + width] for y in range(3) for x in range(3)]
+    return sum(shifted, weights[-1]).view_as(history[0])
 
 
 def as_tokens(x: Tensor, tokens: int) -> Tensor:

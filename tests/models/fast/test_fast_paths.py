@@ -21,7 +21,7 @@ from xyzflow.models.grid import Grid
 from xyzflow.models.model import PatchwiseModel
 from xyzflow.models.networks import layers
 from xyzflow.models.networks.transformer import Size
-from xyzflow.models.portable.eight_bits import why_not_8_bits
+from xyzflow.models.portable.rounded_layers import why_not_8_bits
 from xyzflow.models.sampling import plan, result, rollout
 from xyzflow.models.schedule import Schedule, uniform_times
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from xyzflow.models.portable.eight_bits import calibrate, use_8_bits, why_not_8_bits
+from xyzflow.models.portable.eight_bits import calibrate, use_8_bits
+from xyzflow.models.portable.rounded_layers import why_not_8_bits
 
 from .. import small_models as small
 

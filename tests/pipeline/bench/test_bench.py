@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from xyzflow.cli import app
 from xyzflow.models.grid import Grid
 from xyzflow.models.networks.transformer import SIZES, Size
-from xyzflow.models.portable.eight_bits import why_not_8_bits
+from xyzflow.models.portable.rounded_layers import why_not_8_bits
 from xyzflow.models.sampling import plan, rollout
 from xyzflow.pipeline.bench import flops, stage_measures, suite
 from xyzflow.pipeline.bench.command_line import MEASURES

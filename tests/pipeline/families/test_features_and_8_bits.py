@@ -11,7 +11,7 @@ import torch
 
 import xyzflow
 from xyzflow.models.diffusion import last_layer
-from xyzflow.models.portable import eight_bits
+from xyzflow.models.portable import rounded_layers
 from xyzflow.pipeline.commands.export import export
 from xyzflow.pipeline.families import step_search
 from xyzflow.pipeline.job import Job
@@ -27,7 +27,9 @@ generate: {count: 96, steps: 5, batch_size: 96, shard_size: 96}
 distill: {steps: 0}
 compute: {precision: float32}
 """
-needs_8_bits = pytest.mark.skipif(bool(eight_bits.why_not_8_bits(torch.device("cpu"))), reason="no 8-bit instructions")
+needs_8_bits = pytest.mark.skipif(
+    bool(rounded_layers.why_not_8_bits(torch.device("cpu"))), reason="no 8-bit instructions"
+)
 
 
 @pytest.fixture(autouse=True)

@@ -18,7 +18,7 @@ from xyzflow.models.autoencoder import Autoencoder, to_uint8
 from xyzflow.models.errors import ModelError
 from xyzflow.models.fast.hardware import best_dtype
 from xyzflow.models.noise import starting_noise
-from xyzflow.models.portable.eight_bits import why_not_8_bits
+from xyzflow.models.portable.rounded_layers import why_not_8_bits
 from xyzflow.pipeline.commands.export import export
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.reporting.results import Results

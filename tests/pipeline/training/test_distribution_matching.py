@@ -10,7 +10,7 @@ import torch
 
 import xyzflow
 from xyzflow.models.formats.opening import open_teacher
-from xyzflow.models.portable import eight_bits
+from xyzflow.models.portable import eight_bits, rounded_layers
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.families import step_search
 from xyzflow.pipeline.job import Job
@@ -238,7 +238,7 @@ def test_a_list_of_guidances_is_refused_before_any_work(tmp_path, perceptual):
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", [(), ("student.precision=int8",)], ids=["floats", "int8"])
 def test_every_number_of_calls_takes_one_pass_a_call(tmp_path, improving, monkeypatch, precision):
-    if precision and eight_bits.why_not_8_bits(torch.device("cpu")):
+    if precision and rounded_layers.why_not_8_bits(torch.device("cpu")):
         pytest.skip("no 8-bit instructions")
     monkeypatch.setattr(step_search, "LEAST_WORK", 0)
     teacher = text.stable_diffusion()
