@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 SEARCH_VALUES = 3 * 2**15
 """The search fits on trajectories with about this many values over all calls, 8 to 128 of them, and scores as many."""
-POSITIONS_A_WEIGHT = 150
+POSITIONS_A_WEIGHT = 300
 """With fewer positions for each of its weights, the last step's readout overfits."""
 LEAST_WORK = 2**22
 """A layer with fewer multiplications for each image takes longer to round its input than it gains in 8 bits."""
@@ -148,7 +148,7 @@ class StepSearch:
                 return mse_loss(own, taught)
             pairs = zip(own.split(1), taught.split(1), strict=True)
             typical = torch.stack([rollout_loss(*pair, weight) for pair in pairs]).log().mean().exp()
-            return mse_loss(own, taught).sqrt() * typical**3
+            return mse_loss(own, taught) * typical**2
 
         paths = self.stored_paths(model.condition, self.guidance, [*self.scored, *self.searched], work)
         places = self.fitter(model, paths, len(self.scored), reader).search(calls, _trials(calls), distance)

@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from diffusers.models.upsampling import Upsample2D
 from torch import nn
 
 from xyzflow.models.portable.eight_bits import calibrate, use_8_bits
@@ -45,3 +46,14 @@ def test_the_residual_stream_stays_in_floats_and_so_does_training_whose_weights_
         for each in network, exact:
             each.get_submodule(next(iter(ranges))).weight.data *= -1
     assert torch.equal(network(x.requires_grad_(), 500).sample, exact(x, 500).sample)
+
+
+@pytest.mark.parametrize("size", [None, (10, 14), (9, 13)])
+@torch.no_grad()
+def test_an_upsampler_in_int8_is_near_that_of_diffusers_at_any_output_size(size):
+    torch.manual_seed(0)
+    exact, x = nn.Sequential(Upsample2D(32, use_conv=True)), torch.randn(2, 32, 5, 7)
+    rounded = copy.deepcopy(exact)
+    use_8_bits(rounded, {"0.conv": torch.stack(x.movedim(1, -1).flatten(0, 2).aminmax(dim=0))})
+    assert type(rounded[0]) is not Upsample2D
+    assert 1e-6 < relative_error(rounded[0](x, size), exact[0](x, size)) < 5e-4
