@@ -131,6 +131,11 @@ class StudentNetwork(Trainable):
         names = () if self.tuned_whole else self.denoiser.state_dict(prefix="denoiser.")
         return {name for name in names if ".lora_" not in name}
 
+    def hidden_matrices(self) -> list[Tensor]:
+        """Those of convolutions too, which hold most of a UNet."""
+        trained, layers = set(self.trained()), self.denoiser.modules()
+        return [it.weight for it in layers if isinstance(it, nn.Linear | nn.Conv2d) and it.weight in trained]
+
     def stored_apart(self) -> set[str]:
         return self.frozen() if self.base else set()
 

@@ -21,11 +21,13 @@ class Muon(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
         for matrix in group["params"]:
-            if not (state := self.state[matrix]):
+            state = self.state[matrix]
+            if "momentum" not in state:
                 state["momentum"] = torch.zeros_like(matrix)
             ahead = matrix.grad.lerp(state["momentum"].lerp_(matrix.grad, 1 - self.momentum), self.momentum)
+            direction = _orthogonalised(ahead.flatten(1))  # a convolution's kernel has a row for each output channel
             matrix.mul_(1 - group["lr"] * self.weight_decay)
-            matrix.sub_(_orthogonalised(ahead), alpha=group["lr"] * ADAM_RMS * max(matrix.shape) ** 0.5)
+            matrix.sub_(direction.reshape(matrix.shape), alpha=group["lr"] * ADAM_RMS * max(direction.shape) ** 0.5)
 
 
 def _orthogonalised(matrix: Tensor) -> Tensor:
