@@ -1,6 +1,6 @@
 """What each precision costs in quality: one model's samples from the same noise, scored against real data.
 
-python benchmarks/precision.py MODEL --reference digits [--samples 3000]
+python benchmarks/precision.py MODEL --reference digits [--pad] [--samples 3000]
 """
 
 import argparse
@@ -19,6 +19,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--reference", required=True, help="as for `xyzflow score`")
+    parser.add_argument("--pad", action="store_true", help="as for `xyzflow score`")
     parser.add_argument("--samples", type=int, default=3000)
     arguments, device = parser.parse_args(), best_device()
     with tempfile.TemporaryDirectory() as folder:
@@ -29,7 +30,8 @@ def main() -> None:
             np.savez(Path(folder, name), samples[name].expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy())
             change = (samples[name].float() - samples["float32"].float()).square().mean().sqrt()
             print(f"{name}: pixels differ from float32's by {change:.2f} of 255, as a root mean square")
-        print(score([str(Path(folder, f"{name}.npz")) for name in samples], arguments.reference).table())
+        files = [str(Path(folder, f"{name}.npz")) for name in samples]
+        print(score(files, arguments.reference, pad=arguments.pad).table())
 
 
 if __name__ == "__main__":

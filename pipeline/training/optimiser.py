@@ -49,7 +49,7 @@ class Optimiser:
         self.own = [it for it, owner in zip(self.parameters, self.owners, strict=True) if owner == ranks.index]
         rest, own_matrices = [it for it in self.own if it not in matrices], [it for it in self.own if it in matrices]
         self.adam = torch.optim.AdamW(rest, betas=(beta1, 0.95), weight_decay=decay, fused=True) if rest else None
-        self.muon = Muon(own_matrices, beta1, decay) if own_matrices else None
+        self.muon = Muon(own_matrices, beta1, decay, ranks.dtype) if own_matrices else None
         self.rules = [rule for rule in (self.adam, self.muon) if rule is not None]
         self.failed_steps = torch.zeros((), dtype=torch.long, device=ranks.device)
         """The steps since the first gradient that was not finite, with that one. None of their gradients is applied."""

@@ -36,7 +36,8 @@ def test_unused_weights_and_a_rank_without_rows_leave_the_result_that_of_plain_p
     network, norms = case.Branching(), []
     matrices = [network.first.weight, network.rare.weight]
     rest = [weight for weight in network.parameters() if weight not in set(matrices)]
-    adam, muon = torch.optim.AdamW(rest, case.LR, (0.9, 0.95), weight_decay=case.DECAY), Muon(matrices, 0.9, case.DECAY)
+    adam = torch.optim.AdamW(rest, case.LR, (0.9, 0.95), weight_decay=case.DECAY)
+    muon = Muon(matrices, 0.9, case.DECAY, torch.float32)
     muon.param_groups[0]["lr"] = case.MUON_LR
     average = {name: tensor.clone() for name, tensor in network.state_dict().items()}
     for step in range(case.STEPS):
