@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+from torch.nn.functional import linear, pixel_shuffle, pixel_unshuffle
 
 _listening = threading.local()
 
@@ -48,7 +48,8 @@ def as_tokens(x: Tensor, tokens: int) -> Tensor:
     """(N, token, value), with the values of a transformer's patch together. Flux packs its latents so."""
     if x.ndim == 3:
         return x
-    return pixel_unshuffle(x, math.isqrt(x.shape[2] * x.shape[3] // tokens)).flatten(2).mT
+    patch = math.isqrt(x.shape[2] * x.shape[3] // tokens)
+    return (pixel_unshuffle(x, patch) if patch > 1 else x).flatten(2).mT
 
 
 def readout_inputs(history: Sequence[Tensor], features: Sequence[Tensor]) -> list[Tensor]:
@@ -62,7 +63,9 @@ def read_out(history: Sequence[Tensor], features: Sequence[Tensor], weights: Ten
     inputs, like = readout_inputs(history, features), history[-1]
     with torch.autocast(weights.device.type, enabled=False):
         blocks = weights[:-1].split([tensor.shape[-1] for tensor in inputs])
-        tokens = sum((tensor.float() @ block for tensor, block in zip(inputs, blocks, strict=True)), weights[-1])
+        tokens = weights[-1]
+        for tensor, block in zip(inputs, blocks, strict=True):
+            tokens = tokens + linear(tensor.float(), block.T.contiguous())  # with few outputs, thrice as fast as `@`
     if like.ndim == 3:
         return tokens
     patch = math.isqrt(tokens.shape[-1] // like.shape[1])
