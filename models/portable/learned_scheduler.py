@@ -21,7 +21,9 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+# diffusers loads only the files that this one names, so it also names those that they import.
 from .class_pipeline import StudentDiTPipeline, StudentUNetPipeline
+from .cpu_layers import use_cpu_layers  # noqa: F401
 from .eight_bits import use_8_bits
 from .learned_steps import LearnedSteps, Plan
 from .noise_levels import CLEAN, Level, between, has_raw_noise, level_at, moved_call
@@ -29,6 +31,7 @@ from .own_teacher import architecture, check_architecture, holds_lora, lora_chec
 from .plans import Learned, decoded, nearest_count, plan_from_image, plan_from_noise
 from .rounded_layers import why_not_8_bits
 from .student_call import network_of, with_student_defaults
+from .upsampling import EightBitUpsample2D  # noqa: F401
 
 STUDENT = "_student"
 """Our key in the scheduler's config. The others are the teacher's, so `from_config` gives any of its solvers."""

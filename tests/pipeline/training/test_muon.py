@@ -21,3 +21,17 @@ def test_muon_takes_the_steps_of_torchs_own(shape, dtype):
         rule.step()
         reference.step()
     assert (ours.flatten(1) - theirs).norm() < 0.03 * (ours - start).norm()  # torch's iterates in bfloat16
+
+
+def test_a_kernel_moves_as_its_matrix_does_also_from_adams_state():
+    torch.manual_seed(0)
+    kernel = torch.randn(6, 4, 3, 3).contiguous(memory_format=torch.channels_last).requires_grad_()
+    matrix = kernel.detach().flatten(1).clone().requires_grad_()
+    muon = Muon([kernel, matrix], 0.9, 0.1, torch.float32)
+    muon.param_groups[0]["lr"] = 0.1
+    muon.state[kernel] = {"exp_avg": torch.ones_like(kernel)}  # in a checkpoint of 0.3, AdamW trained it
+    for _ in range(2):
+        kernel.grad = torch.randn_like(kernel)
+        matrix.grad = kernel.grad.flatten(1).clone()
+        muon.step()
+    torch.testing.assert_close(kernel.flatten(1), matrix)
