@@ -9,7 +9,7 @@
 #   memory      a published model's memory against its plan; name a row, such as sdxl-lora
 #   speed       Base against its targets; with XYZFLOW_TUNED_CUDA=0, plain PyTorch
 #   history     the paper's history ablation, at the largest size that the time allows
-#   two-calls   cifar10's FD against the images that `dmd` has seen; a long run, so raise LIMIT
+#   two-calls   cifar10's FD against the images that each loss has seen; a long run, so raise LIMIT
 #
 # DEVICE=cpu rehearses a part. LIMIT is its time in seconds, and OUT the folder for its log. On a machine that lacks
 # some of the dependencies, WHEELS names a folder of theirs.
@@ -39,7 +39,13 @@ patchwise | diffusion) command=("${tests[@]}" "tests/test_every_stage_on_a_devic
 memory) command=(benchmarks/memory.py run --set "compute.device=$device") ;;
 speed) command=(benchmarks/speed_table.py --device "$device") ;;
 history) command=(benchmarks/history_ablation.py --device "$device") ;;
-two-calls) command=(benchmarks/two_calls.py --device "$device" --workdir "$out/two-calls") ;;
+two-calls)
+    command=(benchmarks/two_calls.py --device "$device" --workdir "$out/two-calls" --samples 2048
+        --curves dmd=100,400,1600,6400 perceptual=800,12800 hinge=300,4800
+        --set "generate={count: 8192, shard_size: 512, batch_size: 256}"
+        --set "distill={steps: 2000, batch_size: 64, decay_steps: 2000}"
+        --set "adversarial={batch_size: 60, validation_samples: 512, checkpoint_every: 1000, validate_every: 1000}")
+    ;;
 *) sed -n '2,/^set/s/^# \?//p' "benchmarks/$(basename "$0")" && exit 2 ;;
 esac
 

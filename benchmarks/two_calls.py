@@ -1,7 +1,7 @@
-"""The cifar10 teacher in two calls, fine-tuned without real data: its FD against the number of images seen.
+"""The cifar10 teacher in two calls, fine-tuned without real data: each loss's FD against the images that it has seen.
 
-The defaults are the long run, for a GPU. Run it again with the same --workdir to go on. The teacher and the features
-must be in the hub's cache, or be named as folders.
+The defaults are sized for two cores, and `gpu.sh two-calls` is the long run. Run it again with the same --workdir to
+go on. The teacher and the features must be in the hub's cache, or be named as folders.
 """
 
 import argparse
@@ -14,19 +14,20 @@ import torch
 import xyzflow
 from xyzflow.models.autoencoder import to_uint8
 from xyzflow.models.fast.allocator import keep_freed_memory
+from xyzflow.models.fast.hardware import best_dtype
 from xyzflow.pipeline.commands.score import score
 from xyzflow.pipeline.job import Job
 from xyzflow.pipeline.reporting.results import MIN_IMAGES
 from xyzflow.pipeline.runner import run_stage
+from xyzflow.pipeline.training.losses.table import loss_named
 from xyzflow.storage.folder import Folder
 from xyzflow.storage.trajectories import TrajectoryStore
 
-SETTINGS = [
-    "student={schedule: [2], precision: null}",
-    "generate={shard_size: 512, batch_size: 256}",
-    "distill={steps: 2000, batch_size: 64, lr: 2e-5, decay_steps: 2000, checkpoint_every: 1000, validate_every: 1000}",
-    "adversarial={loss: dmd, batch_size: 64, checkpoint_every: 1000, validate_every: 1000}",
-]
+CONFIG = str(Path(__file__).parents[1] / "examples/cifar10_two_calls.yaml")
+FINE_TUNING = "adversarial={batch_size: 6, warmup_steps: 10, validation_samples: 64}"
+CURVES = ["dmd=50,100,200", "perceptual=400", "hinge=150"]
+"""Each loss's last point takes about the same time."""
+FEATURES = ["facebook/dinov2-small", "google/vit-base-patch16-224"]
 
 
 def save(path: Path, images: torch.Tensor) -> str:
@@ -37,38 +38,45 @@ def save(path: Path, images: torch.Tensor) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workdir", type=Path, default=Path("runs/two-calls"))
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--steps", type=int, nargs="+", default=[100, 400, 1600, 6400], help="the curve's points")
-    parser.add_argument("--trajectories", type=int, default=8192)
-    parser.add_argument("--samples", type=int, default=2048)
-    parser.add_argument("--features", default="dinov2")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--curves", nargs="+", default=CURVES, metavar="LOSS=STEPS,STEPS")
+    parser.add_argument("--samples", type=int, default=320)
+    parser.add_argument("--features", nargs="*", default=FEATURES)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
-    count, samples, out = arguments.trajectories, arguments.samples, arguments.workdir / "samples"
+    samples, out, device = arguments.samples, arguments.workdir / "samples", torch.device(arguments.device)
     if samples < MIN_IMAGES:
         parser.error(f"scores need {MIN_IMAGES} --samples or more")
     keep_freed_memory()
 
-    def run(stage: str, *more: str) -> tuple[str, Job]:
-        overrides = [*SETTINGS, f"compute.device={arguments.device}", f"generate.count={count}", *arguments.set, *more]
-        job = replace(Job.open("cifar10", str(arguments.workdir), overrides), tracked=False)
-        return str(run_stage(stage, job, with_inputs=True).path), job
+    def job_with(*more: str) -> Job:
+        overrides = [FINE_TUNING, f"compute.device={arguments.device}", *arguments.set, *more]
+        return replace(Job.open(CONFIG, str(arguments.workdir), overrides), tracked=False)
+
+    def run(stage: str, job: Job) -> str:
+        return str(run_stage(stage, job, with_inputs=True).path)
 
     def sampled(name: str, model: str) -> str:
-        images = xyzflow.load(model, arguments.device).sample([0] * samples, seed=1)
+        images = xyzflow.load(model, device, best_dtype(device)).sample([0] * samples, seed=1, batch_size=16)
         return save(out / f"{name}.npz", images)
 
     # No student trains on the trajectories after the first `count`. They give the reference, and its floor.
-    store = TrajectoryStore.open(Folder(run("generate", f"generate.count={count + 2 * samples}")[0]))
-    ends = to_uint8(torch.from_numpy(store.read(count + np.arange(2 * samples))[0][:, -1]).float())
+    count = job_with().config.generate.count
+    store = TrajectoryStore.open(Folder(run("generate", job_with(f"generate.count={count + 2 * samples}"))))
+    ends = to_uint8(torch.from_numpy(store.read(np.arange(count + 2 * samples))[0][:, -1]).float())
+    training, held_out, floor = ends.split([count, samples, samples])
     out.mkdir(exist_ok=True)
-    reference = save(out / "reference.npz", ends[:samples])
-    rows = [save(out / "teacher.npz", ends[samples:]), sampled("regression", run("distill")[0])]
-    for steps in arguments.steps:
-        folder, job = run("adversarial", f"adversarial.steps={steps}")
-        name = f"{job.config.adversarial.loss} {steps * job.config.adversarial.batch_size}"
-        rows.append(sampled(name, f"{folder}/checkpoints/step-{steps:09}"))
-    print(score(rows, reference, arguments.features, workdir=str(arguments.workdir)).table())
+    reference, as_real_data = save(out / "reference.npz", held_out), save(out / "training.npz", training)
+    rows = [save(out / "teacher.npz", floor), sampled("regression", run("distill", job_with()))]
+    for curve in arguments.curves:
+        loss, points = curve.split("=")
+        data = [f"data.source={as_real_data}"] if loss_named(loss).needs_real_data else []
+        for steps in map(int, points.split(",")):
+            job = job_with(f"adversarial={{loss: {loss}, steps: {steps}}}", *data)
+            checkpoint = f"{run('adversarial', job)}/checkpoints/step-{steps:09}"
+            rows.append(sampled(f"{loss} {steps * job.config.adversarial.batch_size}", checkpoint))
+    for features in arguments.features:
+        print(score(rows, reference, features, workdir=str(arguments.workdir)).table())
 
 
 if __name__ == "__main__":

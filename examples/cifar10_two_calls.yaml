@@ -3,13 +3,15 @@ preset: cifar10
 student:
   schedule: [2]
   precision: null
+generate:
+  count: 896
 distill:
-  steps: 300
+  steps: 1500
   batch_size: 4
-  lr: 2e-5
-  decay_steps: 300
-  checkpoint_every: 150
-  validate_every: 150
+  lr: 3e-5
+  decay_steps: 1500
+  checkpoint_every: 500
+  validate_every: 500
 adversarial:
   steps: 0
 evaluate:
