@@ -56,7 +56,7 @@ LORA, EIGHT = "student.lora_rank=16", "compute.processes=8"
 ROWS = {
     "sd1.5-lora": ("sd1.5", "12GB", [LORA]),
     "sdxl-lora": ("sdxl", "24GB", [LORA]),
-    "sdxl-lora-dmd": ("sdxl", "24GB", [LORA, "student.schedule=1", "adversarial.loss=dmd"]),
+    "sdxl-lora-dmd": ("sdxl", "24GB", [LORA, "student.schedule=1"]),
     "sd3-lora": ("sd3", "24GB", [LORA]),
     "flux-fitted": ("flux", "32GB", []),
     "flux-lora": ("flux", "48GB", [LORA]),

@@ -28,7 +28,7 @@ FIXTURES = Path(__file__).parent / "fixtures" / "released"
 archives = runpy.run_path(str(FIXTURES / "archives.py"))
 outcome, LABELS, SEED = archives["outcome"], archives["LABELS"], archives["SEED"]
 FIRST, SECOND = RELEASES = "b27a095", "47c1ffb"
-OLD_DIFFUSION = "student.features=false", "distill.perceptual_weight=0"
+OLD_DIFFUSION = "student.features=false", "distill.perceptual_weight=0", "adversarial.loss=hinge"
 """The changelog's way to go on with a diffusers student of 0.3."""
 
 
@@ -71,7 +71,7 @@ def command(*words):
 
 def job(config, *overrides):
     if Path(config).name.startswith(("own", "dit", "sd")):
-        overrides = (*overrides, *OLD_DIFFUSION)
+        overrides = (*OLD_DIFFUSION, *overrides)
     return [config, "--workdir", "work", *(word for override in overrides for word in ("--set", override))]
 
 

@@ -21,11 +21,12 @@ from ...models.files.held import held_pipeline, save_copy
 from ...models.files.weights import Placement
 from ...models.formats.pipeline_export import learned_scheduler
 from ...models.portable.student_call import network_of
+from ...storage.artifacts import Workdir
 from ..cache import Cache
 from ..config.parsing import NO_PRESET, as_overrides
 from ..errors import PipelineError
 from ..families.diffusion import DiffusionFamily
-from ..families.recipe import choose_recipe
+from ..families.recipe import machine
 from ..job import Job
 from ..ranks import Ranks
 from ..reporting.ranking import ERROR
@@ -33,8 +34,8 @@ from ..reporting.results import RESULTS, Results
 from ..reporting.tracker import Tracker
 from ..runner import check, lineage, run_stage, standings
 from ..work import Work
-from .budget import fill_budget, parse_duration
-from .init import job_within_memory
+from .budget import parse_duration
+from .init import job_within_budget
 from .timing import Timings, probe
 
 OF_ONE_CALL = ("generator", "output_type", "return_dict", "num_images_per_prompt", "batch_size", "class_labels")
@@ -87,26 +88,25 @@ def fit(
 
 def _within_budget(config: dict[str, Any], workdir: str, seconds: float) -> Job:
     """As `xyzflow init` would write it. The work directory keeps the timings, so a second call has the same counts."""
-    given = as_overrides(config | {"compute.processes": 1, "evaluate.models": ["regression"]})
+    given = as_overrides(config | {"compute.processes": 1, "evaluate.models": ["regression", "adversarial"]})
     if not Job.open(NO_PRESET, workdir, given).config.distill.steps:  # too large to be tuned whole
         given.append("student.lora_rank=16")
     if config["compute.device"] == "cuda":  # the user's pipeline stays there
         given.append(f"compute.memory={torch.cuda.mem_get_info()[0] // 10**9}GB")
-    first = Job.open(NO_PRESET, workdir, given)
-    recipe = choose_recipe(first.family, seconds)
-    job = job_within_memory(recipe, given, first.workdir)
-    check(job)
+    job, _, _ = job_within_budget(given, given, Workdir(workdir), seconds, _kept_timings)
+    return job
 
+
+def _kept_timings(job: Job) -> Timings:
     teacher, student = job.family.teacher.stored, job.config.student.model_dump(mode="json")
     assert teacher is not None
-    timed = {"teacher": teacher.fingerprint, "shape": teacher.shape, "student": student, "machine": recipe.machine}
+    timed = {"teacher": teacher.fingerprint, "shape": teacher.shape, "student": student, "machine": machine(job.config)}
 
     def measure(path: Path) -> None:
         path.write_text(json.dumps(asdict(probe(job))), "utf-8")
 
     with Cache(job.workdir).file("timings", timed, measure) as path:
-        timings = Timings(**json.loads(path.read_text("utf-8")))
-    return fill_budget(job, timings, seconds, given, recipe.reasons)
+        return Timings(**json.loads(path.read_text("utf-8")))
 
 
 def _tuned(pipe: Any, job: Job) -> Any:
@@ -118,9 +118,9 @@ def _tuned(pipe: Any, job: Job) -> Any:
     found = {name: standing.artifact for name, standing in standings(job).items() if standing.artifact}
     print(Results.from_json(found["evaluate"].folder.read_json(RESULTS)).table())
 
-    placement = Placement(device, network_of(pipe).dtype)
+    last, placement = found.get("adversarial") or found["distill"], Placement(device, network_of(pipe).dtype)
     condition = cast(DiffusionFamily, job.family).teacher.stored.condition()
-    student = cast(DiffusionStudent, job.family.load_student(found["distill"], condition, placement, served=False))
+    student = cast(DiffusionStudent, job.family.load_student(last, condition, placement, served=False))
     student.network.merge_lora()
     twin = copy(pipe)
     setattr(twin, "unet" if getattr(pipe, "unet", None) else "transformer", student.denoiser.place(*placement).module)

@@ -2,7 +2,7 @@
 
 import logging
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ...models.files.outputs import whole_file, writing
@@ -16,14 +16,14 @@ from ..config.writing import comment, to_yaml
 from ..errors import PipelineError
 from ..families.call_options import CallOptions
 from ..families.defaults import family_of, load_config
-from ..families.recipe import Recipe, choose_recipe
+from ..families.recipe import Recipe, choose_recipe, machine
 from ..job import Job
 from ..memory_plan import device_of, savings
 from ..runner import check, too_large
 from ..training.losses.table import loss_named
 from .budget import fill_budget, parse_duration
 from .plan import describe_plan, duration
-from .timing import probe
+from .timing import Timings, probe
 
 log = logging.getLogger(__name__)
 
@@ -59,16 +59,11 @@ def init(
         models["teacher.options.config"] = anywhere(str(config.teacher.options["config"]))
     overrides = [*as_overrides(call.settings(family_of(config))), *overrides, *as_overrides(models)]
     given += overrides  # a work directory is written as the folder that it means now
-    family = family_of(load_config(NO_PRESET, given))
-    family.conditioning.check()
-    recipe = choose_recipe(family, seconds)
-    job = job_within_memory(recipe, given, Workdir(Path("runs", out.stem)))
-    check(job)
-    timings = probe(job)
-    job = fill_budget(job, timings, seconds, overrides, recipe.reasons)
+    family_of(load_config(NO_PRESET, given)).conditioning.check()
+    job, recipe, timings = job_within_budget(given, overrides, Workdir(Path("runs", out.stem)), seconds, probe)
 
     command = shlex.join(["xyzflow", "run", str(out), "--workdir", str(Path("runs", out.stem))])
-    header = comment(f"Written by `xyzflow init` for a budget of {duration(seconds)} on {recipe.machine}.")
+    header = comment(f"Written by `xyzflow init` for a budget of {duration(seconds)} on {machine(job.config)}.")
     header += [*comment("Change any value: `xyzflow plan` estimates the new time. To run it:"), *comment(command), ""]
     settings = to_yaml(job.config, recipe.reasons, _unused(job))
     with whole_file(out) as draft:
@@ -77,7 +72,23 @@ def init(
     return f"{plan}\n\nWrote {out}. To run it: {command}"
 
 
-def job_within_memory(recipe: Recipe, given: Sequence[str], workdir: Workdir) -> Job:
+def job_within_budget(
+    given: Sequence[str], fixed: Sequence[str], workdir: Workdir, seconds: float, timings_of: Callable[[Job], Timings]
+) -> tuple[Job, Recipe, Timings]:
+    """`given` holds all of the user's settings, and `fixed` those among them that may set a count."""
+    recipe = choose_recipe(family_of(load_config(NO_PRESET, given)), seconds)
+    job = _job_within_memory(recipe, given, workdir)
+    check(job)
+    timings = timings_of(job)
+    job = fill_budget(job, timings, seconds, fixed, recipe.reasons)
+    if job.config.adversarial.steps == 0 and not job.config.student.keep_guidance:
+        without_dmd = [*given, "adversarial.steps=0"]
+        if load_config(NO_PRESET, without_dmd).student.keep_guidance:  # too short a run to learn the guidance
+            return job_within_budget(without_dmd, fixed, workdir, seconds, timings_of)
+    return job, recipe, timings
+
+
+def _job_within_memory(recipe: Recipe, given: Sequence[str], workdir: Workdir) -> Job:
     """The recipe's. If even recomputing a single sample takes too much memory, with the mildest change that fits."""
 
     def with_changes(changes: dict[str, object]) -> Job:

@@ -43,6 +43,10 @@ UNTUNED: Layer = {"distill.steps": 0, "adversarial.steps": 0}
 LOW_NOISE: Layer = {"adversarial.max_noise": 0.5}
 """At a pipeline's higher noise levels, `dmd` follows the guidance further than the teacher does, and loses recall."""
 WITH_GAN: Layer = {"adversarial.gan_weight": 1.0}
+ONE_PASS: Layer = {"student.keep_guidance": False}
+"""Before `dmd`, regression builds the guidance in. It then starts from a sound student, and must beat that."""
+FEW_CALLS = 2
+"""Up to here regression blurs, since the network cannot follow its teacher's mapping."""
 MOST_TUNED_WHOLE = 4 * 10**9
 """The training state of more parameters fits no GPU of 80 GB. Without a LoRA, such a network is only fitted."""
 
@@ -79,13 +83,29 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
             lowest.append(UNTUNED)
     if isinstance(pipeline, StoredTextPipeline):  # no preset knows its guidance
         inherited.append(call | ({"data.captions": True} if value_at(tree, "data.source") else {}))
-    layers = [*lowest, *inherited, *own]
+
+    def resolved() -> Config:
+        return validated([*lowest, *inherited, *own])
+
     rates = loss_named(loss).rates
     if loss_named(loss).tuned_width:
-        rates = loss_named(loss).rates_at(_student_width(validated(layers)))
-    config = validated([{"adversarial": rates}, *layers])
+        rates = loss_named(loss).rates_at(_student_width(resolved()))
+    lowest.insert(0, {"adversarial": rates})
+    config = resolved()
+    if pipeline and _tuned_at_one_guidance(config):
+        if value_at(tree, "adversarial.loss") is None and suits_dmd(config):
+            as_distill = config.distill.model_dump(include={"steps", "batch_size", "warmup_steps"})
+            lowest.append({"adversarial": {"loss": "dmd", **as_distill}})
+        if _ends_in_one_pass(resolved(), pipeline):
+            lowest.append(ONE_PASS)
+        config = resolved()
     check_loss(config)
     return config
+
+
+def suits_dmd(config: Config) -> bool:
+    """Without real images, it is the best loss for one or two calls, or as many steps a patch."""
+    return config.data.source is None and all(max(steps) <= FEW_CALLS for steps in config.student.schedules)
 
 
 def check_loss(config: Config) -> None:
@@ -99,6 +119,18 @@ def check_loss(config: Config) -> None:
             loss_named(name).check_settings(config.adversarial)
         except ValueError as error:
             raise PipelineError(str(error)) from None
+
+
+def _tuned_at_one_guidance(config: Config) -> bool:
+    return config.student.network == "teacher" and config.distill.steps > 0 and len(config.generate.guidance) == 1
+
+
+def _ends_in_one_pass(config: Config, pipeline: StoredPipeline) -> bool:
+    """Where its teacher takes two. A student that starts from another keeps that one's passes until `dmd`."""
+    if config.student.init_from not in (None, "teacher"):
+        return False
+    passes = pipeline.passes(pipeline.effective_guidance(config.generate.guidance[0]))
+    return passes > 1 and config.adversarial.loss == "dmd" and config.adversarial.steps > 0
 
 
 def _models_in_workdirs(tree: Layer) -> Layer:

@@ -25,6 +25,7 @@ from ..ranks import Ranks
 from ..reporting.progress import warm_seconds
 from ..sources import open_source
 from ..sources.decoding import Unreadable
+from .defaults import suits_dmd
 from .diffusion import DiffusionFamily
 from .family import Family
 
@@ -55,7 +56,6 @@ MANY_IMAGES = 8000  # with fewer, a sample that is drawn to its nearest one migh
 
 @dataclass
 class Recipe:
-    machine: str
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key
     reasons: dict[str, str] = field(default_factory=dict)
 
@@ -65,7 +65,7 @@ def choose_recipe(family: Family, seconds: float) -> Recipe:
     config, teacher = family.config, family.teacher.stored
     ranks = Ranks(config.compute)
     gpus = torch.cuda.device_count() if ranks.device.type == "cuda" else 0
-    recipe = Recipe(f"{gpus} × {torch.cuda.get_device_name()}" if gpus else f"{torch.get_num_threads()} × CPU core")
+    recipe = Recipe()
     processes = config.compute.processes if "processes" in config.compute.model_fields_set else max(1, gpus)
     batch = processes * (4 if gpus else 1)  # a CPU gains nothing from large batches
     recipe.settings = {"compute.processes": processes}
@@ -90,7 +90,9 @@ def choose_recipe(family: Family, seconds: float) -> Recipe:
         recipe.settings |= {"distill.batch_size": 16 * batch, "adversarial.batch_size": 32 * batch}
         recipe.settings["student.history_bias"] = None if gpus else -4  # on a GPU it costs the fused kernels
 
-    if config.adversarial.loss == "dmd":
+    few_steps = not isinstance(family, DiffusionFamily) and suits_dmd(config) and family.teacher.has_score
+    if few_steps or config.adversarial.loss == "dmd":
+        recipe.settings["adversarial.loss"] = "dmd"
         recipe.reasons["adversarial"] = "Distribution matching, if the budget allows enough steps of it."
         return recipe
     recipe.settings["adversarial.loss"] = "perceptual"
@@ -100,6 +102,12 @@ def choose_recipe(family: Family, seconds: float) -> Recipe:
         recipe.settings["adversarial.steps"] = 0
         recipe.reasons["adversarial"] = "There are no real images. To fine-tune on some, give `xyzflow init` --data."
     return recipe
+
+
+def machine(config: Config) -> str:
+    if Ranks(config.compute).device.type == "cuda":
+        return f"{torch.cuda.device_count()} × {torch.cuda.get_device_name()}"
+    return f"{torch.get_num_threads()} × CPU core"
 
 
 def _guidance(teacher: StoredTeacher | None) -> Guidance:
@@ -207,8 +215,8 @@ def _schedule(grid: Grid) -> tuple[int, ...]:
 
 
 def _rates(size: Size) -> dict[str, float]:
-    """Those of the `fashion` preset, at width 64, and lower in proportion for a wider network."""
-    rates = {"teacher": (4e-3, 6e-3), "distill": (1.5e-3, 3e-3), "adversarial": (2e-4, 4e-3)}
+    """Those of the `fashion` preset, at width 64, and lower in proportion for a wider network. A loss has its own."""
+    rates = {"teacher": (4e-3, 6e-3), "distill": (1.5e-3, 3e-3)}
     return {
         f"{stage}.{key}": float(f"{rate * min(1, 64 / size.width):.2g}")
         for stage, pair in rates.items()

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from copy import deepcopy
+from itertools import count
 from pathlib import Path
 
 import diffusers
@@ -18,7 +19,7 @@ from xyzflow.pipeline.commands import budget
 from xyzflow.pipeline.commands import fit as command
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.families import defaults, step_search
-from xyzflow.pipeline.training.trainer import Trainer
+from xyzflow.pipeline.training.losses.distribution_matching import DistributionMatchingLoss
 
 from ..models import small_models as small
 from ..models import text_pipelines as text
@@ -168,10 +169,11 @@ def test_what_it_cannot_do_is_refused_at_once(arguments, message):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("most_tuned_whole", [10**9, 1], ids=["copy", "LoRA"])
-def test_with_a_budget_it_tunes_a_copy_and_reuses_that(untracked, monkeypatch, most_tuned_whole):
-    monkeypatch.setattr(Trainer, "_kept_step", lambda trainer: trainer.done)  # three steps may gain nothing
+def test_with_a_budget_it_tunes_a_copy_for_one_pass_and_reuses_that(untracked, monkeypatch, most_tuned_whole):
+    distances = count(0, -1)  # a random network has no true score, so its student may not improve
+    monkeypatch.setattr(DistributionMatchingLoss, "distance", lambda *_: next(distances))
     monkeypatch.setattr(defaults, "MOST_TUNED_WHOLE", most_tuned_whole)
-    shares = [budget.Share("distill.steps", 1, 0, 3)]
+    shares = [budget.Share(f"{name}.steps", 1, 0, 3) for name in ("distill", "adversarial")]
     shares += [budget.Share(key, 1, 16, 16) for key in ("generate.count", "evaluate.samples")]
     monkeypatch.setattr(budget, "_shares", lambda _: shares)
     monkeypatch.setattr("xyzflow.pipeline.stages.evaluate.pretrained_extractor", lambda *_: None)
@@ -182,17 +184,18 @@ def test_with_a_budget_it_tunes_a_copy_and_reuses_that(untracked, monkeypatch, m
     pipe.fuse_lora()
     pipe.unload_lora_weights()
 
-    before = state_of(pipe)
+    before, rows = state_of(pipe), []
     fast = xyzflow.fit(pipe, PROMPTS, 1, "work", budget="1h", **CALL)
+    fast.unet.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
     found = images(fast)
-    assert state_of(pipe) == before and fast.vae is pipe.vae
+    assert rows == [len(found)] and state_of(pipe) == before and fast.vae is pipe.vae
     assert not torch.equal(fast.unet.conv_in.weight, pipe.unet.conv_in.weight)
     exported = diffusers.DiffusionPipeline.from_pretrained(xyzflow.export("work", "out"), trust_remote_code=True)
     assert error(found, images(exported)) < 1e-5
 
     monkeypatch.setattr(command, "probe", None)
     assert torch.equal(images(xyzflow.fit(pipe, PROMPTS, 1, "work", budget="1h", **CALL)), found)
-    assert len([*Path("work/distill").iterdir()]) == 1
+    assert len([*Path("work/adversarial").iterdir()]) == 1
 
 
 def test_the_steps_and_a_lora_alone_give_the_students_images_on_its_teacher_without_xyzflow(untracked, tmp_path):

@@ -97,15 +97,21 @@ def test_every_kind_of_teacher_gets_a_student_that_suits_it(tmp_path, known_spee
     assert config.generate.guidance == ((1.5,) if kind == "patch-wise" else (1,))
 
 
-def test_distribution_matching_stays_if_the_budget_allows_it(tmp_path, known_speed):
-    teacher, chosen = KINDS["flow DiT"]().save(tmp_path / "teacher"), []
-    for budget in "20m", "50s":
-        out = tmp_path / f"{budget}.yaml"
-        xyzflow.init(out, teacher=teacher, budget=budget, calls=1, overrides=[OFFLINE[0], "adversarial.loss=dmd"])
-        config, seconds = planned(out)
-        assert seconds <= parse_duration(budget)
-        chosen.append(config.adversarial.steps and config.adversarial.loss)
-    assert chosen == ["dmd", 0]
+@pytest.mark.parametrize(("calls", "budget", "loss"), [(1, "20m", "dmd"), (1, "50s", None), (4, "20m", None)])
+def test_few_calls_get_distribution_matching_and_one_pass_if_the_budget_allows_it(known_speed, calls, budget, loss):
+    teacher = KINDS["flow DiT"]().save(Path("teacher"))
+    xyzflow.init("a.yaml", teacher=teacher, budget=budget, calls=calls, guidance=2, overrides=OFFLINE[:1])
+    config, seconds = planned("a.yaml")
+    assert seconds <= parse_duration(budget)
+    assert (config.adversarial.loss if config.adversarial.steps else None) == loss
+    assert config.student.keep_guidance == (loss is None)
+
+
+def test_the_papers_student_gets_distribution_matching_at_one_step_a_patch(tmp_path, known_speed):
+    small.model(student=False).save(tmp_path / "teacher")
+    init(tmp_path / "a.yaml", "teacher", None, "20m", [OFFLINE[0], "student.schedule=1,1,1,1"])
+    adversarial = planned(tmp_path / "a.yaml")[0].adversarial
+    assert (adversarial.loss, adversarial.muon_lr) == ("dmd", 2e-3) and adversarial.steps >= 100
 
 
 def test_it_times_the_real_stages_and_its_config_runs(tmp_path, untracked, monkeypatch):

@@ -34,6 +34,7 @@ pytestmark = pytest.mark.usefixtures("untracked")
 DMD = (
     "adversarial={loss: dmd, steps: 3, batch_size: 2, lr: 1e-3, warmup_steps: 0, ema: 0, validation_samples: 8}",
     "adversarial={score_steps: 2, checkpoint_every: 2}",
+    "student.keep_guidance=true",  # so that the loss drops the second pass itself
 )
 LEVELS = torch.tensor([[0.2], [0.8]])
 
@@ -256,8 +257,28 @@ def test_every_number_of_calls_takes_one_pass_a_call(tmp_path, improving, monkey
     assert bool(eight_bits.ranges_in(pipe.unet)) == bool(precision)
 
 
-def test_it_has_a_gan_term_only_with_real_data(tmp_path):
-    teacher = [*small_runs.dit_teacher(tmp_path), "adversarial.loss=dmd"]
-    without = Job.open("{}", str(tmp_path / "work"), teacher)
-    with_data = Job.open("{}", str(tmp_path / "work"), [*teacher, "data.source=digits"])
-    assert without.config.adversarial.gan_weight == 0 < with_data.config.adversarial.gan_weight
+def test_it_is_the_default_for_one_or_two_tuned_calls_without_real_data(tmp_path):
+    teacher = small_runs.dit_teacher(tmp_path)
+
+    def chosen(*settings):
+        return Job.open("{}", str(tmp_path / "work"), [*teacher, *settings]).config.adversarial
+
+    default = chosen("distill={steps: 70, batch_size: 3}")
+    assert (default.loss, default.steps, default.batch_size, default.gan_weight) == ("dmd", 70, 3, 0)
+    assert chosen("student.schedule=1", "adversarial.steps=5").steps == 5
+    for other in "student.schedule=3", "distill.steps=0", "generate.guidance=[2, 3]", "data.source=digits":
+        assert chosen(other).loss == "hinge"
+    assert chosen("data.source=digits", "adversarial.loss=dmd").gan_weight > 0
+
+
+def test_regression_builds_the_guidance_in_only_where_dmd_follows(tmp_path):
+    teacher = *small_runs.dit_teacher(tmp_path), "generate.guidance=2"
+
+    def keeps_guidance(*settings):
+        return Job.open("{}", str(tmp_path / "work"), [*teacher, *settings]).config.student.keep_guidance
+
+    assert not keeps_guidance()
+    assert not keeps_guidance("student.schedule=4", "adversarial.loss=dmd")
+    others = "student.keep_guidance=true", "student.schedule=4", "adversarial.steps=0", "adversarial.loss=hinge"
+    for other in *others, "distill.steps=0", "generate.guidance=1":
+        assert keeps_guidance(other), other
