@@ -106,7 +106,7 @@ class AdversarialStage(Stage):
         if "prepare" in inputs:
             data: Examples = family.conditioning.real_data(inputs["prepare"])
         else:
-            data = TeacherSamples(store, range(held_out_count(config), config.generate.count), student.autoencoder)
+            data = TeacherSamples(store, range(held_out_count(config), config.generate.count), student)
         teacher = functools.cache(lambda: family.teacher_beside(student, work))
         count, guidance = config.generate.count, family.teacher.guidance
         setup = Setup(config.adversarial, student, teacher, data, store, count, config.seed, ranks, guidance)

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...models.autoencoder import Autoencoder, from_uint8
+from ...models.autoencoder import from_uint8
+from ...models.model import Model
 from ...storage.artifacts import Artifact
 from ...storage.images import ImageStore
 from ...storage.trajectories import TrajectoryStore
@@ -62,17 +63,19 @@ class RealData(Examples):
 
 
 class TeacherSamples(Examples):
-    """The last states of some stored trajectories."""
+    """The last states of some stored trajectories. Pixels are clamped, as the student's are."""
 
-    def __init__(self, store: TrajectoryStore, rows: range, autoencoder: Autoencoder | None) -> None:
-        self.store, self.rows, self.autoencoder, self.pictured = store, rows, autoencoder, len(rows)
+    def __init__(self, store: TrajectoryStore, rows: range, student: Model) -> None:
+        self.store, self.rows, self.pictured = store, rows, len(rows)
+        self.autoencoder, self.in_pixels = student.autoencoder, student.in_pixels
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def read(self, indices: np.ndarray, mirrored: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
         states, labels = self.store.read(self.rows.start + indices)
-        return torch.from_numpy(states[:, -1]).float(), torch.from_numpy(labels)
+        samples = torch.from_numpy(states[:, -1]).float()
+        return samples.clamp(-1, 1) if self.in_pixels else samples, torch.from_numpy(labels)
 
     def pixels(self, indices: np.ndarray, mirrored: np.ndarray | None = None) -> Tensor:
         states, _ = self.read(indices)

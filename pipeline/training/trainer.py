@@ -59,7 +59,7 @@ class Trainer:
         if self.done not in self._errors():
             self._validate()  # after the checkpoint, since a longer run that starts from it would not validate here
         errors, cause = self._errors(), self.objective.why_not_the_start
-        if cause and self._kept_step() == 0:
+        if cause and self._best_step() == 0:
             raise PipelineError(f"No step of {self.name} validated better than its start, and {cause}.")
         self.objective.check_result(self.name, errors.get(0), errors[self._kept_step()])
         with self.ema.whole() as model:
@@ -150,12 +150,19 @@ class Trainer:
                 model.autoencoder.to(*self.ranks.placement)
             self.tracker.image("samples", preview(model, self.ranks.batches.sampled), self.done)
 
+    def _scores(self) -> dict[int, float]:
+        name = self.objective.score or ""
+        return {step: row[name] for step, row in self.curves if name in row and math.isfinite(row[name])}
+
+    def _best_step(self) -> int:
+        scores = self._scores()
+        return min(scores, key=scores.__getitem__, default=0)
+
     def _kept_step(self) -> int:
-        name = self.objective.score
-        if name is None:
+        if self.objective.score is None:
             return self.done
-        scores = [(row[name], step) for step, row in self.curves if name in row and math.isfinite(row[name])]
-        return min(scores, default=(0, 0))[1]
+        scores, best = self._scores(), self._best_step()
+        return max([best, *(step for step in scores if scores[step] < self.objective.slack * scores[best])])
 
     def _state(self, average: Model) -> dict[str, Stateful]:
         best: dict[str, Stateful] = {} if self.best is None else {"best": self.best}
@@ -231,7 +238,8 @@ class Trainer:
             TrainedWeights(model.network).load_state_dict(self.best.state_dict())
             self.tracker.metrics({"best_step": kept}, self.done)
             if kept:
-                log.info("%s: keeping the weights of step %d, which validated best.", self.name, kept)
+                why = "validated best" if kept == self._best_step() else "are the latest to pass validation"
+                log.info("%s: keeping the weights of step %d, which %s.", self.name, kept, why)
             elif self.done:
                 log.warning("%s: no step validated better than the start, which is kept. Try another rate.", self.name)
         metrics = {name: value for step, row in self.curves if step == kept for name, value in row.items()}

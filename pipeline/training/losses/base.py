@@ -52,6 +52,8 @@ class Loss(ABC):
     """If so, Eq. 8 stays on and the gradient reaches each step's velocity. If not, it passes through the rollout."""
     bounded = False
     """Whether it sees only clamped pixels, so that a student in pixels must be clamped too."""
+    slack = 1.0
+    """Above 1, `distance` only guards against a collapse: the stage keeps the latest weights within this factor."""
     momentum = 0.9
     unit = 1
     """Samples that must stay together when a batch is shared out."""

@@ -11,9 +11,13 @@ from ...config.adversarial import DistributionMatchingSettings
 from ...memory import Cost
 from ..footprint import Footprint, Step
 from ..optimiser import Metrics, Optimiser, Stateful
+from ..real import TeacherSamples
 from ..weights import TrainedWeights
 from .base import Loss, Setup
 from .projected import ProjectedLoss
+
+SLACK = 2.0
+"""It follows the teacher's score, so a better student may lie further from the samples that regression has copied."""
 
 
 class DistributionMatchingLoss(Loss):
@@ -31,6 +35,8 @@ class DistributionMatchingLoss(Loss):
         muon = self.learner.hidden_matrices() if self.settings.muon_lr else []
         self.optimiser = Optimiser(self.learner, self.ranks, beta1=self.momentum, muon=muon)
         self.gan = ProjectedLoss(setup) if self.settings.gan_weight else None
+        if isinstance(setup.data, TeacherSamples):
+            self.slack = SLACK
         self.seen: list[tuple[Tensor, dict[str, Tensor], float, bool]] = []
 
     def draw(self, random: np.random.Generator, size: int) -> dict[str, np.ndarray]:

@@ -60,7 +60,7 @@ class FeatureSpace:
             noise = starting_noise("validate", self.seed, indices.tolist(), self.teacher.shape)
             with self.ranks.autocast():
                 latents = model.sample_latents(labels, noise)
-            latents = latents.clamp(-1, 1) if model.autoencoder is None else latents  # as the images will be
+            latents = latents.clamp(-1, 1) if model.in_pixels else latents  # as the images will be
             parts.append(self.whiten(self.features(latents, labels)).cpu())
         samples = torch.cat(self.ranks.gather(torch.cat(parts)))
         return frechet_distance(*moments(samples), self.mean, self.covariance)

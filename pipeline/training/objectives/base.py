@@ -28,6 +28,8 @@ class Objective(ABC):
     """Samples that must stay together when a batch is shared out."""
     score: str | None = None
     """The validation metric whose lowest value picks the weights to keep. Without one, the last are kept."""
+    slack = 1.0
+    """Above 1, the latest weights are kept whose `score` is less than this many times the lowest."""
     error: str
     """The validation metric that must not end above its start, where there is no `score`."""
     tolerance = 1.0

@@ -26,7 +26,7 @@ class FineTuning(Regression):
         self.adversarial, self.data = config.adversarial, setup.data
         with seeded(config.seed):
             self.critic = critic = loss_named(config.adversarial.loss).build(setup)
-        self.unit, self.momentum = critic.unit, critic.momentum
+        self.unit, self.momentum, self.slack = critic.unit, critic.momentum, critic.slack
         student = copy(setup.student)
         student.bounded = critic.bounded and student.in_pixels
         super().__init__(student, imitation, setup.store, config.adversarial, config, setup.ranks)

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import diffusers
+import numpy as np
 import pytest
 import torch
 
@@ -209,7 +210,25 @@ def test_a_student_that_lost_its_guidance_and_learnt_nothing_is_not_kept(tmp_pat
         small_runs.run("adversarial", tmp_path, *settings)
     advice = "student.keep_guidance=false", "generate.count=64", "distill.steps=0"
     folder = Path(small_runs.run("adversarial", tmp_path, *settings, *advice).path)
-    assert json.loads((folder / "manifest.json").read_text())["info"]["step"] == 0
+    assert json.loads((folder / "manifest.json").read_text())["info"]["step"] == 3
+
+
+@pytest.mark.parametrize(("distances", "kept"), [([10, 8, 13, 15], 3), ([10, 8, 15, 17], 2), ([10, 21, 30, 25], 0)])
+def test_without_real_data_the_latest_weights_are_kept_unless_they_collapsed(tmp_path, monkeypatch, distances, kept):
+    remaining = iter(distances)
+    monkeypatch.setattr(DistributionMatchingLoss, "distance", lambda *_: next(remaining))
+    settings = *small_runs.model_teacher(tmp_path), *DMD, "adversarial.validate_every=1"
+    folder = Path(small_runs.run("adversarial", tmp_path, *settings).path)
+    assert json.loads((folder / "manifest.json").read_text())["info"]["step"] == kept
+
+
+def test_a_teachers_pixels_are_compared_as_its_images_show_them(tmp_path):
+    small.model(student=False).save(tmp_path / "teacher")
+    job = small_runs.job(tmp_path, f"teacher.source={tmp_path}/teacher", "student.schedule=1,1,1,1", *DMD)
+    objective = objective_of(job)
+    stored = torch.from_numpy(objective.store.read(np.arange(1, 8))[0][:, -1]).float()
+    assert stored.abs().max() > 1
+    torch.testing.assert_close(objective.data.read(np.arange(7))[0], stored.clamp(-1, 1))
 
 
 @pytest.mark.slow
