@@ -1,9 +1,14 @@
-# A fashion student with one step for each patch.
+# A fashion student with one step for each patch. Its regression needs more trajectories and more steps.
 preset: fashion
 student:
   schedule: [1, 1, 1, 1]
+generate:
+  count: 21_000
+distill:
+  steps: 5000
+  batch_size: 32
+  decay_steps: 5000
 adversarial:
-  steps: 800
-  decay_steps: 800
-  validate_every: 400
+  steps: 1050
+  decay_steps: 1050
   precision_weight: 0.07  # four steps vary less as it is

@@ -3,31 +3,31 @@ teacher:
   source: teachers/tinted/pipeline
 student:
   schedule: [1]
-  keep_guidance: false  # regression then takes one pass too, and validation keeps the better of the two students
 generate:
   prompts: teachers/tinted/prompts.txt
-  count: 1024
+  count: 4096
   guidance: 3
   shard_size: 128
   batch_size: 128
 distill:
-  steps: 300
+  steps: 1000
   batch_size: 32
-  lr: 5e-4
-  decay_steps: 300
+  lr: 3e-4
+  muon_lr: 6e-4
+  decay_steps: 1000
   held_out: 64
 adversarial:
   loss: dmd
-  steps: 200
-  batch_size: 32
-  lr: 1e-4
+  steps: 430
+  batch_size: 24
+  lr: 2e-5
   warmup_steps: 10
-  decay_steps: 200
+  decay_steps: 430
 evaluate:
   prompts: teachers/tinted/unseen.txt
   reference: teachers/tinted/unseen
   features: classifier
   models: [teacher, regression, adversarial]
-  samples: 720
+  samples: 1440
   batch_size: 120
   save_samples: true
