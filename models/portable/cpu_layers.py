@@ -7,8 +7,10 @@ from torch import Tensor, nn
 
 WIDE_HEAD = 128
 """From this width on, a CPU's fused attention is slower than two matmuls."""
-FEW_POSITIONS = 1024
-"""With fewer, PyTorch's group norm goes through channels-last memory one group at a time, at a tenth of its speed."""
+FEW_POSITIONS = range(64, 1024)
+"""Below 1,024, PyTorch's group norm goes through channels-last memory one group at a time."""
+AWKWARD_GROUPS = {*range(1, 32)} - {16}
+"""In bfloat16, groups of so many channels fill its vectors only in part, and it runs at a tenth of its speed."""
 
 
 def use_cpu_layers(network: nn.Module) -> None:
@@ -36,9 +38,10 @@ class ChannelsLastGroupNorm(nn.GroupNorm):
             return super().forward(input)
         last = input.movedim(1, -1)
         positions = input.shape[2:].numel()
-        if input.dtype == torch.float16 or not last.is_contiguous():  # float16's sums would overflow
+        if not last.is_contiguous():
             return super().forward(input)
-        if positions >= FEW_POSITIONS:
+        awkward = input.dtype == torch.bfloat16 and self.num_channels // self.num_groups in AWKWARD_GROUPS
+        if not (awkward and positions in FEW_POSITIONS):
             return super().forward(input if input.ndim > 3 else last[:, None].movedim(-1, 1)).view_as(input)
         rows = last.view(len(input), positions, self.num_channels)
         centred = rows - self._group_means(rows).to(rows.dtype)

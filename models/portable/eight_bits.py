@@ -58,21 +58,12 @@ def use_8_bits(network: nn.Module, ranges: Mapping[str, Tensor]) -> None:
         layer.input_range = extremes
     if ranges:
         use_cpu_layers(network)
-    for module in network.modules():
-        if type(module).__name__ == "Upsample2D" and _upsamples_plainly(module):
-            from .upsampling import EightBitUpsample2D  # it imports diffusers
+    if ranges and any(type(module).__module__.startswith("diffusers.") for module in network.modules()):
+        from .blocks import use_fast_blocks  # it imports diffusers
 
-            module.__class__ = EightBitUpsample2D
+        use_fast_blocks(network)
 
 
 def ranges_in(network: nn.Module) -> dict[str, Tensor]:
     """Those that `use_8_bits` was given."""
     return {name: vars(layer)["input_range"] for name, layer in network.named_modules() if "input_range" in vars(layer)}
-
-
-def _upsamples_plainly(upsampler: Any) -> bool:
-    """Whether it repeats each position, and then applies a 3×3 convolution in 8 bits."""
-    conv = getattr(upsampler, "conv", None)
-    if not isinstance(conv, EightBitConv2d) or upsampler.norm is not None:
-        return False
-    return upsampler.interpolate and (conv.kernel_size, conv.padding) == ((3, 3), (1, 1))

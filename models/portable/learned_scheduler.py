@@ -22,6 +22,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 # diffusers loads only the files that this one names, so it also names those that they import.
+from .blocks import use_fast_blocks  # noqa: F401
 from .class_pipeline import StudentDiTPipeline, StudentUNetPipeline
 from .cpu_layers import use_cpu_layers  # noqa: F401
 from .eight_bits import use_8_bits
@@ -31,15 +32,14 @@ from .own_teacher import architecture, check_architecture, holds_lora, lora_chec
 from .plans import Learned, decoded, nearest_count, plan_from_image, plan_from_noise
 from .rounded_layers import why_not_8_bits
 from .student_call import network_of, with_student_defaults
-from .upsampling import EightBitUpsample2D  # noqa: F401
 
 STUDENT = "_student"
 """Our key in the scheduler's config. The others are the teacher's, so `from_config` gives any of its solvers."""
 RANGES = "_input_ranges"
 """In the config of an autoencoder that decodes in 8 bits."""
 LORA_FILE = "pytorch_lora_weights.safetensors"
-_MODULES = """class_pipeline cpu_layers eight_bits learned_scheduler learned_steps noise_levels own_teacher plans
-rounded_layers student_call upsampling"""
+_MODULES = """blocks class_pipeline cpu_layers eight_bits learned_scheduler learned_steps noise_levels own_teacher plans
+rounded_layers student_call"""
 
 
 @dataclass

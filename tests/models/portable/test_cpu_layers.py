@@ -9,7 +9,7 @@ from xyzflow.models.portable.cpu_layers import use_cpu_layers
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.04)])
-@pytest.mark.parametrize("positions", [(4, 6), (32, 32), (24,), (1024,)])
+@pytest.mark.parametrize("positions", [(4, 6), (8, 12), (32, 32), (24,), (96,), (1024,)])
 @torch.no_grad()
 def test_a_group_norm_gives_what_that_of_pytorch_does_though_the_mean_is_far_from_0(positions, dtype, tolerance):
     torch.manual_seed(0)
