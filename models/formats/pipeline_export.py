@@ -53,7 +53,7 @@ def write_pipeline(model: DiffusionStudent, folder: Path, dtype: torch.dtype | N
     if merged:
         config[MERGED_LORA] = merged
     model.network.merge_lora()
-    model.network.base = None
+    tuned, model.network.base = model.network.base is None, None
     _write(folder / part / CONFIG, {"_class_name": denoiser.kind, **config})
     weights = {name: weight.contiguous() for name, weight in denoiser.module.state_dict().items()}
     check_finite(weights, "the export")
@@ -68,7 +68,7 @@ def write_pipeline(model: DiffusionStudent, folder: Path, dtype: torch.dtype | N
         index[latent] = ["diffusers", type(autoencoder.module).__name__]
     if model.origin.variant and dtype in (None, getattr(torch, model.origin.dtype)):
         _add_variant(folder, model.origin.variant)
-    learned_scheduler(model).save_pretrained(folder / "scheduler")
+    learned_scheduler(model, tuned=tuned).save_pretrained(folder / "scheduler")
     index["scheduler"] = [LearnedScheduler.__module__, LearnedScheduler.__name__]
     _write(folder / "model_index.json", index)
     files = {"weights": f"{part}/{WEIGHTS}", "autoencoder": f"{latent}/", "text": ""}
@@ -83,8 +83,11 @@ def write_steps(model: DiffusionStudent, folder: Path) -> None:
     scheduler.save_pretrained(folder)
 
 
-def learned_scheduler(model: DiffusionStudent, with_lora: bool = False) -> LearnedScheduler:
-    """With the teacher's config, the student's steps, and the arguments of the call that they were fitted for."""
+def learned_scheduler(model: DiffusionStudent, with_lora: bool = False, tuned: bool = False) -> LearnedScheduler:
+    """With the teacher's config, the student's steps, and the arguments of the call that they were fitted for.
+
+    Steps that are `tuned` belong to weights that they do not carry.
+    """
     denoiser, origin = model.denoiser, model.origin
     defaults: dict[str, Any] = {denoiser.guidance_name: origin.guidance or model.guidance} | denoiser.call_options()
     teachers = origin.scheduler or UNKNOWN_SCHEDULER
@@ -109,6 +112,7 @@ def learned_scheduler(model: DiffusionStudent, with_lora: bool = False) -> Learn
         "architecture": architecture(denoiser.bare()),
         "class_pipeline": _class_arguments(model),
         "with_lora": with_lora,
+        "tuned": tuned,
         "scheduler": (origin.scheduler or {}).get("_class_name"),
     }
     return LearnedScheduler(**settings(teachers), **{STUDENT: student})

@@ -108,6 +108,12 @@ class LearnedScheduler(SchedulerMixin, ConfigMixin):
 
     def speed_up(self, pipeline: Any) -> Any:
         """A pipeline with the components of the teacher's, and these steps. Any LoRA is merged into its network."""
+        if self.student.get("tuned"):
+            raise ValueError("These steps need their student's tuned weights. Save and load its whole pipeline.")
+        return self.put_on(pipeline)
+
+    def put_on(self, pipeline: Any) -> Any:
+        """As `speed_up`, for a pipeline whose network is known to be the right one."""
         network, own = network_of(pipeline), self.student["class_pipeline"]
         predicts = {"prediction_type": self.config.get("prediction_type")}
         check_architecture(self.student["architecture"], architecture(network))

@@ -83,7 +83,8 @@ def _arguments(student: dict[str, Any], given: dict[str, Any], parameters: Any) 
     if student["one_pass"] and {*([others] if isinstance(others, str) else others)} - {negative or ""}:
         raise ValueError(
             f"This student takes one pass a call, with the negative prompt {negative or ''!r} built in. "
-            "Leave negative_prompt out, or distil a student with student.keep_guidance=true."
+            "Leave negative_prompt out. A student takes any if it is distilled with student.keep_guidance=true and "
+            "without dmd, or by xyzflow.fit without a budget."
         )
     return arguments
 

@@ -29,7 +29,7 @@ from ..families.diffusion import DiffusionFamily
 from ..families.recipe import machine
 from ..job import Job
 from ..ranks import Ranks
-from ..reporting.ranking import ERROR
+from ..reporting.ranking import DISTANCE, ERROR
 from ..reporting.results import RESULTS, Results
 from ..reporting.tracker import Tracker
 from ..runner import check, lineage, run_stage, standings
@@ -116,15 +116,23 @@ def _tuned(pipe: Any, job: Job) -> Any:
     for stage in lineage(job, "evaluate"):
         run_stage(stage.name, job, ranks=ranks)
     found = {name: standing.artifact for name, standing in standings(job).items() if standing.artifact}
-    print(Results.from_json(found["evaluate"].folder.read_json(RESULTS)).table())
+    results = Results.from_json(found["evaluate"].folder.read_json(RESULTS))
+    stage, row = ("adversarial", "adversarial") if _gains_by_fine_tuning(results) else ("distill", "regression")
+    print(f"{results.table()}\n\nThe result is the row {row}.")
 
-    last, placement = found.get("adversarial") or found["distill"], Placement(device, network_of(pipe).dtype)
+    placement = Placement(device, network_of(pipe).dtype)
     condition = cast(DiffusionFamily, job.family).teacher.stored.condition()
-    student = cast(DiffusionStudent, job.family.load_student(last, condition, placement, served=False))
+    student = cast(DiffusionStudent, job.family.load_student(found[stage], condition, placement, served=False))
     student.network.merge_lora()
     twin = copy(pipe)
     setattr(twin, "unet" if getattr(pipe, "unet", None) else "transformer", student.denoiser.place(*placement).module)
-    return learned_scheduler(student).speed_up(twin)
+    return learned_scheduler(student, tuned=True).put_on(twin)
+
+
+def _gains_by_fine_tuning(results: Results) -> bool:
+    """Too few samples give no distance, and then the stage's own validation counts."""
+    distances = {row.name: row.metrics.get(DISTANCE, 0) for row in results.rows}
+    return "adversarial" in distances and distances["adversarial"] <= distances["regression"]
 
 
 def _network(pipe: Any) -> Any:

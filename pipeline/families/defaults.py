@@ -93,7 +93,8 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     lowest.insert(0, {"adversarial": rates})
     config = resolved()
     if pipeline and _tuned_at_one_guidance(config):
-        if value_at(tree, "adversarial.loss") is None and suits_dmd(config):
+        unnamed = value_at(tree, "adversarial.loss") is None and not value_at(tree, "student.keep_guidance")
+        if loss == "dmd" or (unnamed and suits_dmd(config)):
             as_distill = config.distill.model_dump(include={"steps", "batch_size", "warmup_steps"})
             lowest.append({"adversarial": {"loss": "dmd", **as_distill}})
         if _ends_in_one_pass(resolved(), pipeline):

@@ -117,7 +117,7 @@ class Family(ABC):
             return "adversarial.steps is 0"
         loss = loss_class(self.config.adversarial.loss)
         if self.config.data.source is None and loss.needs_real_data:
-            return "there is no real data to train against (data.source is not set)"
+            return f"there is no real data for the loss {self.config.adversarial.loss} (data.source is not set)"
         if loss.needs_teacher_features and not self.teacher.has_features:
             return (
                 "the teacher computes no features for the discriminator "

@@ -99,6 +99,8 @@ def _about_student(model: DiffusionStudent) -> _About:
     counts = " or ".join(map(str, dict.fromkeys([model.steps, *model.counts])))
     options = {name: _text(str(value)) for name, value in model.denoiser.call_options().items()}
     properties: dict[str, object] = {"Calls": f"{counts}, of {passes} each", "Guidance": guidance, **options}
+    if model.network.learned.ranges or model.decoder_ranges():
+        properties["Precision"] = "8 bits, on a CPU with AVX-512 VNNI or a GPU with float8. Elsewhere floats"
     if model.origin.loras:
         properties["LoRAs in its weights"] = ", ".join(
             f"{_text(name)} at {scale:g}" for name, scale, _ in model.origin.loras
@@ -111,7 +113,8 @@ def _about_student(model: DiffusionStudent) -> _About:
         needs += " The tuning is merged into the weights, and `lora/` has it as an adapter of the teacher."
         if model.origin.loras:
             needs += " On the teacher's base model, load the LoRAs above at their scales as well."
-    return _About("distilled", f"in {model.steps} calls of its teacher's network", properties, needs, False)
+    calls = "one call" if model.steps == 1 else f"{model.steps} calls"
+    return _About("distilled", f"in {calls} of its teacher's network", properties, needs, False)
 
 
 def _pipeline_use(items: list[Any], arguments: str, name: str, about: _About) -> str:

@@ -102,7 +102,9 @@ class Serving:
                 record[SERVING] = self.settings
             artifact.amend(DESCRIPTION, json.dumps(record, indent=1).encode())
             decoder, precision = self.decoder or "its teacher's", self.student.precision or "floats"
-            log.info("%s: the student now runs in %s, and its decoder is %s.", artifact.stage, precision, decoder)
+            log.info(
+                "%s: the student is now set to run in %s, and its decoder is %s.", artifact.stage, precision, decoder
+            )
         if manifest.info.get(SERVING, {}) != self.settings:  # which tells that MLflow needs the model again
             artifact.update(None, **{SERVING: self.settings})
 

@@ -47,14 +47,13 @@ class SolverTrials:
 
     def settings(self, name: ModelName, inputs: Inputs) -> dict[str, Any]:
         own = {"solver": FEW_STEP_SOLVERS[SOLVERS[name]], "calls": self.calls, "chosen on": self.count}
-        return self.family.trajectory_settings(inputs) | own
+        return self.family.trajectory_settings(inputs) | own | ({} if self.teacher.space.pixels else {"decoded": True})
 
     def best(self, name: ModelName, work: Work) -> Variant:
-        """That of the row's solver whose results are nearest to the teacher's."""
+        """That of the row's solver whose images are nearest to the teacher's."""
         solvers = {variant.settings: it for variant, it in self.variants.items() if variant.solver == SOLVERS[name]}
-        clamped = self.teacher.space.pixels
         errors = work.cache.tensors(
-            "solver", self.settings(name, work.inputs), lambda: self._errors(solvers, self.count, clamped, work)
+            "solver", self.settings(name, work.inputs), lambda: self._errors(solvers, self.count, True, work)
         )
         finite = [(float(error), about) for about, error in errors.items() if math.isfinite(error)]
         if not finite:
@@ -69,13 +68,20 @@ class SolverTrials:
         errors = work.cache.tensors("own solver", key, lambda: self._errors(solvers, count, False, work))
         return float(errors.get("own", math.inf))
 
-    def _errors(self, solvers: dict[str, Solver], count: int, clamped: bool, work: Work) -> dict[str, Tensor]:
+    @torch.no_grad()
+    def _errors(self, solvers: dict[str, Solver], count: int, as_images: bool, work: Work) -> dict[str, Tensor]:
         condition, size = self.family.conditioning.condition("training", work), at_once(self.config, work)
         teacher = self.teacher.stored.model(condition, work.ranks.placement).to(*work.ranks.placement)
         states, labels = map(
             torch.from_numpy, TrajectoryStore.open(work.inputs["generate"].folder).read(np.arange(count))
         )
-        errors = {}
+
+        def compared(latents: Tensor) -> Tensor:
+            if as_images and teacher.autoencoder:
+                latents = torch.cat([teacher.autoencoder.decode(part).cpu() for part in latents.split(size)])
+            return latents.float().cpu().clamp(-1, 1) if as_images else latents.cpu()
+
+        errors, target = {}, compared(states[:, -1].float())
         for about, solver in solvers.items():
             try:
                 ours = replace(teacher, solver=solver).sample_latents(
@@ -83,6 +89,5 @@ class SolverTrials:
                 )
             except ModelError:
                 continue  # such as a spacing that this noise schedule lacks
-            pair = torch.stack([ours.cpu(), states[:, -1].float()])
-            errors[about] = mse_loss(*(pair.clamp(-1, 1) if clamped else pair))
+            errors[about] = mse_loss(compared(ours), target)
         return errors

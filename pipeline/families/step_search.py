@@ -133,12 +133,14 @@ class StepSearch:
             return {}
         ranges = calibrate(model.denoiser.bare(), partial(self._observe, model, CALIBRATED, work), LEAST_WORK)
         if not ranges:
-            log.warning("This network stays in floats, since its layers are so small that 8 bits would slow them.")
+            log.warning(
+                "Only the decoder may run in 8 bits. The network's layers are so small that 8 bits would slow them."
+            )
         return ranges
 
     def places(self, model: DiffusionModel, calls: int, reader: FeatureReader | None, work: Work) -> Places:
         """Steps that read features can start later, so the search reads them too."""
-        log.info("Searching the times of %d calls, in up to %d fits of their steps.", calls, _trials(calls))
+        log.info("Searching the times for a schedule of %d, in up to %d fits of its steps.", calls, _trials(calls))
         weight = self.config.distill.perceptual_weight
         reader = reader if len(self.searched) > 1 else None  # a readout is checked on other trajectories
 

@@ -89,7 +89,7 @@ def beside_prompts(results: Results, pictures: dict[str, Samples]) -> Figure:
 def _caption(row: Row, results: Results) -> str:
     lines = [row.name, "(floor)"] if row is results.floor else [row.name]
     if SECONDS in row.metrics:
-        lines.append(f"{row.steps} steps, {row.metrics[SECONDS]:.2g} s")
+        lines.append(f"{row.steps} step{'' if row.steps == 1 else 's'}, {row.metrics[SECONDS]:.2g} s")
     for metric in DISTANCE, ERROR:
         if metric in row.metrics:
             lines.append(f"{results.ranking.heading(metric)} {decimals(row.metrics[metric])}")

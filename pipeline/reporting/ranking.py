@@ -59,11 +59,17 @@ class Ranking:
     distance: str  # FID or FD
     real_reference: bool
     scored_alike: bool = True  # in the same features, against the same reference
+    fine_tuned: bool = False  # whether a rival is, and so does not aim at the teacher's image from the same noise
+
+    @property
+    def by_error(self) -> bool:
+        """Whether nearness to the teacher's own images decides."""
+        return not (self.real_reference or self.fine_tuned)
 
     @cached_property
     def metrics(self) -> list[str]:
-        """Those that can rank the rows, the deciding one first. Without real data, that is nearness to the teacher."""
-        order = (DISTANCE, ERROR) if self.real_reference else (ERROR, DISTANCE)
+        """Those that can rank the rows, the deciding one first."""
+        order = (ERROR, DISTANCE) if self.by_error else (DISTANCE, ERROR)
         return [metric for metric in order if self.ordered(metric)]
 
     @cached_property

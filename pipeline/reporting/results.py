@@ -82,7 +82,9 @@ class Results:
     @property
     def ranking(self) -> Ranking:
         teacher = next((row for row in self.rows if row.name == "teacher"), None)
-        return Ranking([row for row in self.rows if row is not teacher], teacher, self.distance, self.real_reference)
+        rivals = [row for row in self.rows if row is not teacher]
+        fine_tuned = any(row.name == "adversarial" for row in rivals)
+        return Ranking(rivals, teacher, self.distance, self.real_reference, fine_tuned=fine_tuned)
 
     @property
     def verdict(self) -> str:
@@ -173,7 +175,8 @@ def score_notes(rows: Sequence[Row], ranking: Ranking, noise: str) -> list[str]:
     if any(ERROR in row.metrics for row in rows):
         notes.append("Error is the MSE against the teacher's image from the same noise: pixels ±1, in thousandths.")
     if not ranking.real_reference:
-        notes.append("There is no real data, so the metrics measure likeness to the teacher, and error decides.")
+        decides = ", and error decides" if ranking.by_error else ". Fine-tuning gives up error for a lower distance"
+        notes.append(f"There is no real data, so the metrics measure likeness to the teacher{decides}.")
     if any(row.replicates for row in rows):
         notes.append(f"± is a {CONFIDENCE:.0%} confidence interval over {noise}. A lead has its own, often narrower.")
     return notes

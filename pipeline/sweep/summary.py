@@ -68,7 +68,8 @@ class Summary:
         protocols = [[result.protocol for result in line.finished] for line in self.lines]
         alike = all(protocol == protocols[0] for protocol in protocols)
         rivals = [line.row for line in self.lines if line.cell.model != "teacher"]
-        ranking = Ranking(rivals, None, distance, real, alike)
+        fine_tuned = any(line.cell.model == "adversarial" for line in self.lines)
+        ranking = Ranking(rivals, None, distance, real, alike, fine_tuned)
         # The leader's teacher, over the same seeds: from the study's own rows, or from an earlier evaluation.
         leader = ranking.leader
         seeds = [scored_teacher(cell) for cell in self.sweep.cells if leader and cell.row.name == leader.name]

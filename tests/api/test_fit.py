@@ -1,9 +1,11 @@
 """`xyzflow.fit`, and a student's steps on a user's own copy of its teacher."""
 
+import json
 import os
 import subprocess
 import sys
 from copy import deepcopy
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -192,10 +194,23 @@ def test_with_a_budget_it_tunes_a_copy_for_one_pass_and_reuses_that(untracked, m
     assert not torch.equal(fast.unet.conv_in.weight, pipe.unet.conv_in.weight)
     exported = diffusers.DiffusionPipeline.from_pretrained(xyzflow.export("work", "out"), trust_remote_code=True)
     assert error(found, images(exported)) < 1e-5
+    for tuned in fast, exported:
+        with pytest.raises(ValueError, match="need their student's tuned weights"):
+            tuned.scheduler.speed_up(pipe)
 
     monkeypatch.setattr(command, "probe", None)
     assert torch.equal(images(xyzflow.fit(pipe, PROMPTS, 1, "work", budget="1h", **CALL)), found)
     assert len([*Path("work/adversarial").iterdir()]) == 1
+
+    [path] = Path("work/evaluate").glob("*/results.json")
+    record = json.loads(path.read_text())
+    for row in record["rows"]:  # as if enough samples had shown that fine-tuning did harm
+        row["samples"], row["metrics"]["frechet_distance"] = 100, 1 + (row["name"] == "adversarial")
+    monkeypatch.setattr(command.Results, "from_json", partial(lambda read, _: read(record), command.Results.from_json))
+    regression = xyzflow.export(next(Path("work/distill").iterdir()), "regression")
+    expected = images(diffusers.DiffusionPipeline.from_pretrained(regression, trust_remote_code=True))
+    again = images(xyzflow.fit(pipe, PROMPTS, 1, "work", budget="1h", **CALL))
+    assert error(again, expected) < 1e-5 and not torch.equal(again, found)
 
 
 def test_the_steps_and_a_lora_alone_give_the_students_images_on_its_teacher_without_xyzflow(untracked, tmp_path):

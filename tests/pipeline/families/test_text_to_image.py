@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from diffusers import UniPCMultistepScheduler
 from PIL import Image
 from safetensors.torch import load_file
 from torchmetrics.functional.multimodal import clip_score
@@ -28,11 +29,14 @@ from xyzflow.pipeline.commands.sample import sample
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.families.defaults import load_config
 from xyzflow.pipeline.job import Job
+from xyzflow.pipeline.ranks import Ranks
 from xyzflow.pipeline.reporting.overview import Overview
 from xyzflow.pipeline.reporting.results import Results
+from xyzflow.pipeline.reporting.tracker import Tracker
 from xyzflow.pipeline.runner import check, run_stage, standings
 from xyzflow.pipeline.training.losses.hinge import HingeLoss
 from xyzflow.pipeline.training.trainer import Trainer
+from xyzflow.pipeline.work import Work
 from xyzflow.storage.folder import Folder
 from xyzflow.storage.trajectories import TrajectoryStore
 from xyzflow.storage.verify import verify
@@ -124,6 +128,22 @@ def test_a_stored_result_is_the_pipelines_own_for_its_prompt(job, name):
     expected = text.called(pipe, prompts, options, num_inference_steps=3, latents=packed(noise), output_type="latent")
     assert len(set(prompts)) == 3
     torch.testing.assert_close(packed(torch.tensor(states[:, -1]).float()), expected, atol=0.02, rtol=2e-3)
+
+
+def test_a_solver_row_is_chosen_by_its_error_in_pixels(job):
+    (build, options), own = text.PIPELINES[SD], job(SD)
+    made(own)
+    found, trials, pipe = standings(own, "distill")["distill"], own.family.solvers, build()
+    work = Work(found.artifact, found.inputs, Ranks(own.config.compute), Tracker())
+    best = trials.best("unipc", work)
+    states, labels = TrajectoryStore.open(Folder(made(own, "generate"))).read(np.arange(trials.count))
+    prompts = [own.family.conditioning.training.texts[label] for label in labels]
+    call = {"latents": torch.tensor(states[:, 0]).float(), "output_type": "pt"}
+    teachers = text.called(pipe, prompts, options, num_inference_steps=3, **call)
+    pipe.scheduler = UniPCMultistepScheduler(**trials.variants[best].settings(2))
+    expected = 4 * (text.called(pipe, prompts, options, num_inference_steps=2, **call) - teachers).square().mean()
+    errors = work.cache.tensors("solver", trials.settings("unipc", work.inputs), dict)
+    torch.testing.assert_close(min(errors.values()), expected, rtol=0.05, atol=0)
 
 
 @pytest.mark.slow

@@ -94,6 +94,16 @@ def test_without_real_data_nearness_to_the_teacher_decides():
     )
 
 
+def test_a_fine_tuned_student_is_judged_by_its_distance_even_without_real_data():
+    rows = [
+        row("adversarial", [600, 601, 602], [14, 14.1, 13.9], 1),
+        row("regression", [610, 611.1, 612], [1, 1.2, 1], 1),
+    ]
+    results = Results("features", "FD", "the teacher", rows, None, [], real_reference=False)
+    assert results.ranking.winner.name == "adversarial"
+    assert "By error alone, regression is ahead" in results.verdict and "error decides" not in results.table()
+
+
 def test_a_winner_must_beat_every_rival_but_its_twin():
     first, twin, steady, erratic = row("a", [1, 2, 3]), row("b", [1, 2, 3]), row("c", [2, 3, 4.1]), row("d", [0, 2, 9])
     diverged = row("e", [math.nan] * 3)

@@ -287,6 +287,8 @@ def test_it_is_the_default_for_one_or_two_tuned_calls_without_real_data(tmp_path
     assert chosen("student.schedule=1", "adversarial.steps=5").steps == 5
     for other in "student.schedule=3", "distill.steps=0", "generate.guidance=[2, 3]", "data.source=digits":
         assert chosen(other).loss == "hinge"
+    assert chosen("student.keep_guidance=true").loss == "hinge"
+    assert chosen("distill={steps: 70, batch_size: 3}", "adversarial.loss=dmd") == default
     assert chosen("data.source=digits", "adversarial.loss=dmd").gan_weight > 0
 
 
