@@ -14,6 +14,7 @@ from ..errors import PipelineError
 from ..families.diffusion import MAX_CALLS
 from ..families.family import Family
 from ..job import Job
+from ..reporting.results import MIN_IMAGES
 from ..runner import lineage
 from ..sources import open_source
 from ..stages.generate import MAX_SHARD_BYTES, MAX_SHARDS
@@ -60,6 +61,8 @@ def fill_budget(job: Job, timings: Timings, seconds: float, overrides: Sequence[
     free = job.workdir.folder.free_bytes()
 
     def sized(counts: dict[str, int]) -> Job:
+        if counts.get("adversarial.steps") and job.config.adversarial.loss == "dmd":  # only the FD can judge it
+            counts = counts | {"evaluate.samples": max(MIN_IMAGES, counts["evaluate.samples"])}
         counts = counts | {key: value_at(users, key) for key in counts if type(value_at(users, key)) is int}
         layers = [counts, _cadence(job.family, counts, timings), *fixed]
         return replace(job, config=Config.model_validate(reduce(merged, layers, base)))

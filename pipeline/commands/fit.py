@@ -29,7 +29,7 @@ from ..families.diffusion import DiffusionFamily
 from ..families.recipe import machine
 from ..job import Job
 from ..ranks import Ranks
-from ..reporting.ranking import DISTANCE, ERROR
+from ..reporting.ranking import ERROR
 from ..reporting.results import RESULTS, Results
 from ..reporting.tracker import Tracker
 from ..runner import check, lineage, run_stage, standings
@@ -117,7 +117,8 @@ def _tuned(pipe: Any, job: Job) -> Any:
         run_stage(stage.name, job, ranks=ranks)
     found = {name: standing.artifact for name, standing in standings(job).items() if standing.artifact}
     results = Results.from_json(found["evaluate"].folder.read_json(RESULTS))
-    stage, row = ("adversarial", "adversarial") if _gains_by_fine_tuning(results) else ("distill", "regression")
+    leader = results.ranking.leader
+    stage, row = ("adversarial",) * 2 if leader and leader.name == "adversarial" else ("distill", "regression")
     print(f"{results.table()}\n\nThe result is the row {row}.")
 
     placement = Placement(device, network_of(pipe).dtype)
@@ -127,12 +128,6 @@ def _tuned(pipe: Any, job: Job) -> Any:
     twin = copy(pipe)
     setattr(twin, "unet" if getattr(pipe, "unet", None) else "transformer", student.denoiser.place(*placement).module)
     return learned_scheduler(student, tuned=True).put_on(twin)
-
-
-def _gains_by_fine_tuning(results: Results) -> bool:
-    """Too few samples give no distance, and then the stage's own validation counts."""
-    distances = {row.name: row.metrics.get(DISTANCE, 0) for row in results.rows}
-    return "adversarial" in distances and distances["adversarial"] <= distances["regression"]
 
 
 def _network(pipe: Any) -> Any:

@@ -1,11 +1,9 @@
 """`xyzflow.fit`, and a student's steps on a user's own copy of its teacher."""
 
-import json
 import os
 import subprocess
 import sys
 from copy import deepcopy
-from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -21,6 +19,7 @@ from xyzflow.pipeline.commands import budget
 from xyzflow.pipeline.commands import fit as command
 from xyzflow.pipeline.errors import PipelineError
 from xyzflow.pipeline.families import defaults, step_search
+from xyzflow.pipeline.reporting.ranking import Ranking
 from xyzflow.pipeline.training.losses.distribution_matching import DistributionMatchingLoss
 
 from ..models import small_models as small
@@ -180,6 +179,8 @@ def test_with_a_budget_it_tunes_a_copy_for_one_pass_and_reuses_that(untracked, m
     monkeypatch.setattr(budget, "_shares", lambda _: shares)
     monkeypatch.setattr("xyzflow.pipeline.stages.evaluate.pretrained_extractor", lambda *_: None)
     monkeypatch.setattr("xyzflow.pipeline.stages.evaluate.perceptual_extractor", lambda *_: None)
+    leader = "adversarial"
+    monkeypatch.setattr(Ranking, "leader", property(lambda it: next(row for row in it.rivals if row.name == leader)))
     pipe = with_lora(text.stable_diffusion())
     with pytest.raises(ModelError, match=r"fuse_lora\(\) and pipe\.unload_lora_weights\(\)"):
         xyzflow.fit(pipe, PROMPTS, 1, budget="1h", **CALL)
@@ -201,12 +202,9 @@ def test_with_a_budget_it_tunes_a_copy_for_one_pass_and_reuses_that(untracked, m
     monkeypatch.setattr(command, "probe", None)
     assert torch.equal(images(xyzflow.fit(pipe, PROMPTS, 1, "work", budget="1h", **CALL)), found)
     assert len([*Path("work/adversarial").iterdir()]) == 1
+    assert "frechet_distance" in next(Path("work/evaluate").glob("*/results.json")).read_text()
 
-    [path] = Path("work/evaluate").glob("*/results.json")
-    record = json.loads(path.read_text())
-    for row in record["rows"]:  # as if enough samples had shown that fine-tuning did harm
-        row["samples"], row["metrics"]["frechet_distance"] = 100, 1 + (row["name"] == "adversarial")
-    monkeypatch.setattr(command.Results, "from_json", partial(lambda read, _: read(record), command.Results.from_json))
+    leader = "regression"
     regression = xyzflow.export(next(Path("work/distill").iterdir()), "regression")
     expected = images(diffusers.DiffusionPipeline.from_pretrained(regression, trust_remote_code=True))
     again = images(xyzflow.fit(pipe, PROMPTS, 1, "work", budget="1h", **CALL))
