@@ -41,7 +41,7 @@ speed) command=(benchmarks/speed_table.py --device "$device") ;;
 history) command=(benchmarks/history_ablation.py --device "$device") ;;
 two-calls)
     command=(benchmarks/two_calls.py --device "$device" --workdir "$out/two-calls" --samples 2048
-        --curves dmd=100,400,1600,6400 perceptual=800,12800 hinge=300,4800
+        --curves dmd=100,400,1600,6400 perceptual=600,9600 hinge=400,6400
         --set "generate={count: 8192, shard_size: 512, batch_size: 256}"
         --set "distill={steps: 2000, batch_size: 64, decay_steps: 2000}"
         --set "adversarial={batch_size: 60, validation_samples: 512, checkpoint_every: 1000, validate_every: 1000}")

@@ -1,7 +1,7 @@
 """The cifar10 teacher in two calls, fine-tuned without real data: each loss's FD against the images that it has seen.
 
 The defaults are sized for two cores, and `gpu.sh two-calls` is the long run. Run it again with the same --workdir to
-go on. The teacher and the features must be in the hub's cache, or be named as folders.
+go on. Without a network, the teacher and DINOv2 must be in the hub's cache, or be named as folders.
 """
 
 import argparse
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 
 import xyzflow
 from xyzflow.models.autoencoder import to_uint8
@@ -25,9 +26,9 @@ from xyzflow.storage.trajectories import TrajectoryStore
 
 CONFIG = str(Path(__file__).parents[1] / "examples/cifar10_two_calls.yaml")
 FINE_TUNING = "adversarial={batch_size: 6, warmup_steps: 10, validation_samples: 64}"
-CURVES = ["dmd=50,100,200", "perceptual=400", "hinge=150"]
-"""Each loss's last point takes about the same time."""
-FEATURES = ["facebook/dinov2-small", "google/vit-base-patch16-224"]
+CURVES = ["dmd=50,100,200,400", "perceptual=300", "hinge=200"]
+"""200 steps of `dmd` take about as long as each of the other two."""
+FEATURES = ["facebook/dinov2-small", "classifier"]
 
 
 def save(path: Path, images: torch.Tensor) -> str:
@@ -65,8 +66,10 @@ def main() -> None:
     store = TrajectoryStore.open(Folder(run("generate", job_with(f"generate.count={count + 2 * samples}"))))
     ends = to_uint8(torch.from_numpy(store.read(np.arange(count + 2 * samples))[0][:, -1]).float())
     training, held_out, floor = ends.split([count, samples, samples])
-    out.mkdir(exist_ok=True)
-    reference, as_real_data = save(out / "reference.npz", held_out), save(out / "training.npz", training)
+    (as_real_data := out / "training").mkdir(parents=True, exist_ok=True)
+    for number, image in enumerate(training):
+        Image.fromarray(image.permute(1, 2, 0).numpy()).save(as_real_data / f"{number}.png")
+    reference = save(out / "reference.npz", held_out)
     rows = [save(out / "teacher.npz", floor), sampled("regression", run("distill", job_with()))]
     for curve in arguments.curves:
         loss, points = curve.split("=")
