@@ -125,7 +125,11 @@ def test_finished_stages_are_reused_where_they_lie_and_sample_the_same_images(en
         assert written(path) == files, name
         if case[0] == "evaluate":  # its samples are scored anew, with their noise
             assert "confidence interval" in printed, name
-            assert commit == FIRST or stored_samples() == samples, name  # that archive holds none
+            if commit != FIRST:  # that archive holds no samples
+                assert samples.items() <= stored_samples().items(), name
+                anew = {path.parent for path in stored_samples().keys() - samples.keys()}
+                assert len(anew) <= (2 if name.startswith(("dit", "sd")) else 0), name  # the solvers' rows, in latents
+                samples = stored_samples()
             before |= {
                 path: state for path, state in states().items() if path.startswith(("work/evaluate", "work/features"))
             }

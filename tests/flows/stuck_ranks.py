@@ -59,7 +59,13 @@ def frozen_outside_a_step(ranks):
 
 
 def frozen_while_the_others_work(ranks):
-    (freeze if ranks.index == 1 else signal.pause)()
+    """If the first rank ends before the last has noticed, the last learns of it at their next collective."""
+    if ranks.index == 1:
+        freeze()
+    if ranks.first:
+        signal.pause()
+    time.sleep(3 * TIMEOUT)
+    ranks.wait()
 
 
 def frozen_with_the_store(ranks):

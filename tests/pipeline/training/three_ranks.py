@@ -83,6 +83,6 @@ if __name__ == "__main__":
     distributed.init_process_group(
         "gloo", store=distributed.FileStore(str(folder / "store"), 3), rank=rank, world_size=3
     )
-    ranks = Ranks(Compute(device="cpu"))
+    ranks = Ranks(Compute(device="cpu", precision="float32"))
     torch.save(train(ranks) | {"exchanges": exchanges_before_the_first_layer(ranks)}, folder / f"{rank}.pt")
     distributed.destroy_process_group()
