@@ -217,4 +217,5 @@ def learned_of(tensor: Tensor) -> Learned:
 
 
 def _trials(calls: int) -> int:
-    return 6 + 3 * calls
+    """Enough to move each call both ways, and again after a gain. The search ends sooner where no move gains."""
+    return 6 + 6 * calls
