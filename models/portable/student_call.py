@@ -15,6 +15,10 @@ REPLACED = (
     "This pipeline's fitted steps were its scheduler, which has been replaced, so it needs as many steps as its "
     "teacher. To keep its speed, remove the line that sets the scheduler."
 )
+TWO_PASSES = (
+    "A student takes any if it is distilled with student.keep_guidance=true and without dmd, or by xyzflow.fit "
+    "without a budget."
+)
 
 
 def network_of(pipeline: Any) -> Any:
@@ -79,14 +83,21 @@ def _arguments(student: dict[str, Any], given: dict[str, Any], parameters: Any) 
         arguments["negative_prompt"] = negative if isinstance(prompts, str) else [negative] * len(prompts)
     if student["guidance_name"] in defaults:
         arguments[student["guidance_name"]] = _guidance(student, asked.get(student["guidance_name"]))
-    others = asked.get("negative_prompt", [])
-    if student["one_pass"] and {*([others] if isinstance(others, str) else others)} - {negative or ""}:
-        raise ValueError(
-            f"This student takes one pass a call, with the negative prompt {negative or ''!r} built in. "
-            "Leave negative_prompt out. A student takes any if it is distilled with student.keep_guidance=true and "
-            "without dmd, or by xyzflow.fit without a budget."
-        )
+    if student["one_pass"]:
+        _check_built_in(asked, negative or "", defaults.get("guidance_rescale", 0))
     return arguments
+
+
+def _check_built_in(asked: dict[str, Any], negative: str, rescale: float) -> None:
+    """diffusers reads these arguments only for a second pass."""
+    has = f"This student takes one pass a call, with the negative prompt {negative!r} built in"
+    others = asked.get("negative_prompt", [])
+    if {*([others] if isinstance(others, str) else others)} - {negative}:
+        raise ValueError(f"{has}. Leave negative_prompt out. {TWO_PASSES}")
+    if asked.get("guidance_rescale", 0) not in (0, rescale):
+        raise ValueError(f"{has}, and guidance_rescale={rescale:g}. Leave guidance_rescale out. {TWO_PASSES}")
+    if "negative_prompt_embeds" in asked:  # they may be those of that prompt
+        warnings.warn(f"{has}, so negative_prompt_embeds has no effect. {TWO_PASSES}", stacklevel=4)
 
 
 def _guidance(student: dict[str, Any], asked: float | None) -> float:

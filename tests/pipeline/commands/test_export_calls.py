@@ -152,6 +152,15 @@ def test_guidance_that_is_built_in_is_never_applied_again(students, name):
         images(pipe, negative_prompt=["dull", "dull"])
 
 
+def test_a_student_of_one_pass_ignores_nothing_of_the_second_in_silence(students):
+    pipe = students.pipe("SDXL", ONE_PASS)
+    with pytest.raises(ValueError, match=r"guidance_rescale=0.5. Leave guidance_rescale out"):
+        images(pipe, guidance_rescale=0.7)
+    _, negative, _, pooled = pipe.encode_prompt(["dull"] * 2, negative_prompt=["dull"] * 2)
+    with pytest.warns(UserWarning, match="negative_prompt_embeds has no effect"):
+        images(pipe, negative_prompt_embeds=negative, negative_pooled_prompt_embeds=pooled)
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_scheduler_from_its_config_is_the_teachers_solver(students, name):
     pipe, original = students.pipe(name, "distill.lr=1e-30"), FAMILIES[name][0]()
