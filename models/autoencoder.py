@@ -22,6 +22,7 @@ from .fast.self_checks import trusted
 from .files.component import CONFIG, WEIGHTS, Component, settings
 from .files.repository import Repository, Source, open_repository
 from .files.weights import HOST, Placement
+from .portable.cpu_layers import use_cpu_norms
 from .portable.eight_bits import calibrate
 
 VIDEO = "AutoencoderKLQwenImage"
@@ -98,6 +99,8 @@ class Autoencoder:
         torch.nn.Module.to(self.module, device=device, dtype=dtype)
         if not self._of_video:
             torch.nn.Module.to(self.module, memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
+            if torch.device(device).type == "cpu" and dtype == torch.bfloat16:
+                use_cpu_norms(self.module)
         self._shift, self._scale = self.normalisation()
         return self
 

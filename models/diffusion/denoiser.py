@@ -12,6 +12,7 @@ from torch.nn.functional import one_hot, rms_norm
 
 from ..errors import ModelError
 from ..networks.trainable import Trainable
+from ..portable.cpu_layers import use_cpu_norms
 
 DIT, UNET = "DiTTransformer2DModel", "UNet2DModel"
 
@@ -80,6 +81,8 @@ class Denoiser(Trainable, ABC):
         """Get ready to sample."""
         if dtype is not None and dtype.itemsize == 1:
             raise ModelError("A diffusers model runs in 8 bits once it is distilled with student.precision=int8.")
+        if device.type == "cpu" and dtype == torch.bfloat16:
+            use_cpu_norms(self.module)
         return self.to(device=device, dtype=dtype).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def feature_blocks(self) -> list[nn.Module]:

@@ -8,7 +8,9 @@ import torch
 
 from xyzflow.models.diffusion.plain_diffusers import plain_sampler
 from xyzflow.models.diffusion.solver_choice import Variant, baseline_variants, own_variant
+from xyzflow.models.files.weights import Placement
 from xyzflow.models.formats.opening import open_teacher
+from xyzflow.models.portable.cpu_layers import ChannelsLastGroupNorm
 
 from .. import newer_families
 from .. import text_pipelines as text
@@ -59,3 +61,15 @@ def test_a_text_pipeline_runs_its_own_call_under_its_own_scheduler_and_another(n
     for _ in range(2):
         torch.testing.assert_close(other(conditions, noise), scored, atol=2e-3, rtol=0)
     assert plain_sampler(model, 3, 2.0, CPU, torch.bfloat16)(conditions, noise).isfinite().all()
+
+
+def test_only_our_own_sampler_has_the_faster_norms(tmp_path):
+    build, options = PIPELINES["Stable Diffusion"]
+    build().save_pretrained(tmp_path)
+    stored = open_teacher(str(tmp_path), options, None)
+    ours, plain = (stored.model(placement=Placement(CPU, torch.bfloat16)) for _ in range(2))
+    ours.to(CPU, torch.bfloat16)
+    plain_sampler(plain, 3, 2.0, CPU, torch.bfloat16)
+    for model, kind in (ours, ChannelsLastGroupNorm), (plain, torch.nn.GroupNorm):
+        for part in model.denoiser, model.autoencoder.module:
+            assert {type(layer) for layer in part.modules() if isinstance(layer, torch.nn.GroupNorm)} == {kind}
