@@ -3,16 +3,16 @@ teacher:
   source: teachers/tinted/pipeline
 generate:
   prompts: teachers/tinted/prompts.txt
-  count: 768
+  count: 3072
   guidance: 3
   shard_size: 128
   batch_size: 128
 distill:
-  steps: 300
-  batch_size: 16
+  steps: 1500
+  batch_size: 32
   lr: 2e-4
-  decay_steps: 300
-  held_out: 64
+  decay_steps: 1500
+  held_out: 256
 evaluate:
   prompts: teachers/tinted/unseen.txt
   reference: teachers/tinted/unseen
