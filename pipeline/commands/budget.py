@@ -29,7 +29,7 @@ MARGIN = 0.9
 DISK_SHARE = 0.8
 CHECKPOINT_SECONDS = 600
 TEACHER_STEPS = (50, 20)
-"""The first at which the trajectories are plenty, or else the last."""
+"""The first at which the trajectories are plenty, or else the last. It must have more than the student."""
 ROUND = sorted({0, *(round(digits * 10**power) for power in range(-1, 7) for digits in range(10, 100))})
 
 
@@ -72,8 +72,9 @@ def fill_budget(job: Job, timings: Timings, seconds: float, overrides: Sequence[
         full = free is not None and sum(stage.disk() for stage in lineage(trial, "evaluate")) > DISK_SHARE * free
         return math.inf if full else sum(estimate.seconds for estimate in estimates(trial, timings).values())
 
-    shares = _shares(job.family)
-    for steps in dict.fromkeys(min(steps, job.config.generate.steps) for steps in TEACHER_STEPS):
+    shares, asked = _shares(job.family), job.config.generate.steps
+    calls = max(map(max, job.config.student.schedules))
+    for steps in dict.fromkeys([min(steps, asked) for steps in TEACHER_STEPS if steps > calls] or [asked]):
         counts = {share.key: share.least for share in shares} | {"generate.steps": steps}
         least = cost(counts)
         for place, share in enumerate(shares):
@@ -94,7 +95,6 @@ def fill_budget(job: Job, timings: Timings, seconds: float, overrides: Sequence[
             f"{duration(seconds)}. Try --budget {math.ceil(1.2 * least / 60)}m."
         )
 
-    asked = job.config.generate.steps
     job = sized(counts)
     taken = job.config.generate.steps
     if taken < asked:
