@@ -113,8 +113,8 @@ def _tuned(pipe: Any, job: Job) -> Any:
     """It has the student's network, and shares all else with `pipe`."""
     device = pipe._execution_device
     ranks = Ranks(job.config.compute, alone=Placement(device, best_dtype(device)))
-    for stage in lineage(job, "evaluate"):
-        run_stage(stage.name, job, ranks=ranks)
+    for needed in lineage(job, "evaluate"):
+        run_stage(needed.name, job, ranks=ranks)
     found = {name: standing.artifact for name, standing in standings(job).items() if standing.artifact}
     results = Results.from_json(found["evaluate"].folder.read_json(RESULTS))
     leader = results.ranking.leader
